@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import fastpref
-from fastpref._bench.measure import interleaved
-from fastpref._bench.work import HEADS
-from fastpref._environment import describe
+from fastpref._tools.bench.measure import interleaved
+from fastpref._tools.bench.work import HEADS
+from fastpref._tools.environment import describe
 
 
 def main() -> None:

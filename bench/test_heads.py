@@ -5,10 +5,10 @@ import functools
 import pytest
 import torch
 
-from fastpref._bench import heads, jobs, measure
-from fastpref._bench.peers import CONTENDERS
-from fastpref._bench.work import HEADS, JOBS, Work, make_batch
-from fastpref._environment import describe
+from fastpref._tools.bench import heads, jobs, measure
+from fastpref._tools.bench.peers import CONTENDERS
+from fastpref._tools.bench.work import HEADS, JOBS, Work, make_batch
+from fastpref._tools.environment import describe
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZE = (*HEADS["1B"], 8192, "bfloat16") if DEVICE.type == "cuda" else (*HEADS["small"], 1024, "float32")

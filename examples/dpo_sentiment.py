@@ -79,7 +79,7 @@ def main(args: argparse.Namespace) -> None:
         pairs, held = hold_out(tokenize_pairs(rows, tokenizer, limit), args.held_out)
     else:
         judge = transformers.pipeline("text-classification", JUDGE, device=args.device)
-        openings = [frame.format(subject) for frame, subject in product(FRAMES, SUBJECTS)]
+        openings = [frame.format(handle) for frame, handle in product(FRAMES, SUBJECTS)]
         prompts, unseen = hold_out(tokenizer(random.sample(openings, len(openings))).input_ids, args.held_out)
         pairs = ranked_pairs(reference, tokenizer, judge, prompts[: args.steps * args.pairs], args.new_tokens)
         held = [{"prompt_ids": prompt} for prompt in unseen]

@@ -3,10 +3,11 @@
 import importlib
 from types import ModuleType
 
-from fastpref import reference
-from fastpref._linear_dpo import LinearDPOOutput, linear_dpo_loss
-from fastpref._linear_rlpr import linear_rlpr_loss
-from fastpref._logprobs import sequence_logprobs, token_logprobs, token_stats
+from fastpref import _moved, reference
+from fastpref._api.linear_dpo import LinearDPOOutput, linear_dpo_loss
+from fastpref._api.linear_rlpr import linear_rlpr_loss
+from fastpref._api.logprobs import sequence_logprobs, token_logprobs, token_stats
+from fastpref._common.types import TokenStats
 from fastpref._losses.common import PreferenceOutput
 from fastpref._losses.dpo import dpo_loss
 from fastpref._losses.dpo_tokens import desensitized_logps, wpo_weights
@@ -20,9 +21,9 @@ from fastpref._losses.rlpr_rewards import (
     rlpr_reward,
 )
 from fastpref._losses.std_filter import StdFilter
-from fastpref._types import TokenStats
 
 __version__ = "0.1.0"
+_moved.register_former_modules()
 
 __all__ = [
     "LinearDPOOutput",

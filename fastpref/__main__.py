@@ -2,7 +2,7 @@
 
 import sys
 
-from fastpref._cli import main
+from fastpref._tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

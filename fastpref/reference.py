@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpref._types import TokenStats
+from fastpref._common.types import TokenStats
 
 __all__ = ["logits", "sequence_logprobs", "token_logprobs", "token_stats"]
 

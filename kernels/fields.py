@@ -1,9 +1,11 @@
-"""Where the kernels find each value in a row of the tally, which `fastpref._tally` defines."""
+"""Where the kernels find each value in a row of the state, which `fastpref._engine.softmax_state` defines."""
 
 import triton.language as tl
 
-from fastpref import _tally
+from fastpref._engine import softmax_state
 
-FIELDS = tl.constexpr(_tally.FIELDS)
-HEADROOM = tl.constexpr(_tally.HEADROOM)
-LABEL, PEAK, BASE, REST, LOG_ODDS, MOMENT, SQUARES, RAW_SUM = map(tl.constexpr, range(_tally.FIELDS))
+FIELDS = tl.constexpr(softmax_state.FIELDS)
+HEADROOM = tl.constexpr(softmax_state.HEADROOM)
+LABEL, ROW_MAX, SHIFT, SUMEXP_OTHERS, LOG_ODDS, MOMENT, SQUARES, RAW_SUM = map(
+    tl.constexpr, range(softmax_state.FIELDS)
+)

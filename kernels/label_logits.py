@@ -1,8 +1,8 @@
-"""Start each token's tally with its label's raw logit.
+"""Start each token's state with its label's raw logit.
 
-One program multiplies ROWS hidden states by their labels' weight rows and keeps the diagonal. A plain dot product would
-be less work, but tensor cores round differently from it, always in the same direction: against the other logits that
-bias adds up over a sequence. Reads 2 × n × H elements, and writes the tally.
+One program multiplies BLOCK_M hidden states by their labels' weight rows and keeps the diagonal. A plain dot product
+would be less work, but tensor cores round differently from it, always in the same direction: against the other logits
+that bias adds up over a sequence. Reads 2 × n × H elements, and writes the state.
 """
 
 import torch
@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref._head import Head
-from fastpref.kernels.fields import BASE, FIELDS, LABEL, PEAK
+from fastpref._engine.head import Head
+from fastpref.kernels.fields import FIELDS, LABEL, ROW_MAX, SHIFT
 from fastpref.kernels.logits import VARYING, first_product
 from fastpref.kernels.numerics import MASKED, multiply, tanh
 from fastpref.kernels.settings import chip_of
 
-_ROWS = 64  # the fewest for which Hopper uses the same instruction as in the scan
+_BLOCK_M = 64  # the fewest for which Hopper uses the same instruction as in the scan
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["labels"])
@@ -25,58 +25,58 @@ def _label_logits(
     weight: tl.tensor,
     bias: tl.tensor,
     labels: tl.tensor,
-    tally: tl.tensor,
+    state: tl.tensor,
     n: tl.tensor,
-    width: tl.tensor,
+    vocab_size: tl.tensor,
     start: tl.tensor,
-    depth: tl.tensor,
+    hidden_size: tl.tensor,
     column_stride: tl.tensor,
     depth_stride: tl.tensor,
-    squash: tl.tensor,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    tanh_scale: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, ROWS)
-    rows = tl.program_id(0).to(tl.int64) * ROWS + lanes
+    lanes = tl.arange(0, BLOCK_M)
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + lanes
     columns = tl.load(labels + rows, rows < n, -1) - start
-    here = (columns >= 0) & (columns < width)
-    product = first_product(bias, columns, here, ROWS)
-    for step in range(tl.cdiv(depth, DEPTH)):
-        k = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
-        wanted = here[:, None] & (k < depth)
-        h = tl.load(hidden + rows[:, None] * depth + k, wanted, 0.0)
+    here = (columns >= 0) & (columns < vocab_size)
+    product = first_product(bias, columns, here, BLOCK_M)
+    for step in range(tl.cdiv(hidden_size, BLOCK_K)):
+        k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
+        wanted = here[:, None] & (k < hidden_size)
+        h = tl.load(hidden + rows[:, None] * hidden_size + k, wanted, 0.0)
         w = tl.load(weight + columns[:, None] * column_stride + k.to(tl.int64) * depth_stride, wanted, 0.0)
         product = multiply(h, w, product, PRECISION)
     diagonal = tl.sum(tl.where(lanes[:, None] == lanes[None, :], product, 0.0), 1)
-    label = (diagonal if squash is None else tanh(diagonal * squash))[:, None]
+    label = (diagonal if tanh_scale is None else tanh(diagonal * tanh_scale))[:, None]
 
     field = tl.arange(0, FIELDS)[None, :]
-    fresh = tl.where((field == LABEL) | (field == BASE), label, tl.where(field == PEAK, MASKED, 0.0))
-    tl.store(tally + rows[:, None] * FIELDS + field, fresh, rows[:, None] < n)
+    fresh = tl.where((field == LABEL) | (field == SHIFT), label, tl.where(field == ROW_MAX, MASKED, 0.0))
+    tl.store(state + rows[:, None] * FIELDS + field, fresh, rows[:, None] < n)
 
 
-def start_tally(head: Head, hidden: Tensor, labels: Tensor) -> Tensor:
-    """A new tally. A label outside this part of the head gets the raw logit 0."""
-    chip, (n, depth) = chip_of(hidden.device), hidden.shape
+def start_state(head: Head, hidden: Tensor, labels: Tensor) -> Tensor:
+    """A new state. A label outside this part of the head gets the raw logit 0."""
+    chip, (n, hidden_size) = chip_of(hidden.device), hidden.shape
     tile = chip.tile(hidden.dtype, storing=False)
-    tally = hidden.new_empty((n, FIELDS.value), dtype=torch.float32)
-    _label_logits[(-(-n // _ROWS),)](
+    state = hidden.new_empty((n, FIELDS.value), dtype=torch.float32)
+    _label_logits[(-(-n // _BLOCK_M),)](
         hidden=hidden,
         weight=head.weight,
         bias=head.bias,
         labels=labels,
-        tally=tally,
+        state=state,
         n=n,
-        width=head.width,
+        vocab_size=head.vocab_size,
         start=head.start,
-        depth=depth,
+        hidden_size=hidden_size,
         column_stride=head.weight.stride(0),
         depth_stride=head.weight.stride(1),
-        squash=head.squash,
-        ROWS=_ROWS,
-        DEPTH=tile.depth,
+        tanh_scale=head.tanh_scale,
+        BLOCK_M=_BLOCK_M,
+        BLOCK_K=tile.block_k,
         PRECISION=chip.precision,
         num_stages=tile.stages,
     )
-    return tally
+    return state

@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastpref._head import Head
+from fastpref._engine.head import Head
 from fastpref.kernels.numerics import multiply, narrow, tanh
 from fastpref.kernels.settings import Tile, chip_of
 
-VARYING = ("n", "width", "start")
+VARYING = ("n", "vocab_size", "start")
 """Arguments that change with the token count. Triton must not compile a variant for each of their divisibilities."""
 
 
@@ -38,37 +38,37 @@ def raw_tile(
     row: tl.tensor,
     column: tl.tensor,
     n: tl.tensor,
-    width: tl.tensor,
-    depth: tl.tensor,
+    vocab_size: tl.tensor,
+    hidden_size: tl.tensor,
     column_stride: tl.tensor,
     depth_stride: tl.tensor,
-    squash: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    tanh_scale: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """The raw logits from (`row`, `column`) on. Columns beyond the edge hold 0."""
-    own = column + tl.arange(0, COLUMNS)
-    product = first_product(bias, own, own < width, ROWS)
-    for step in range(tl.cdiv(depth, DEPTH)):
+    own = column + tl.arange(0, BLOCK_N)
+    product = first_product(bias, own, own < vocab_size, BLOCK_M)
+    for step in range(tl.cdiv(hidden_size, BLOCK_K)):
         if TMA:
-            h, w = hidden.load([row, step * DEPTH]), weight.load([column, step * DEPTH])
+            h, w = hidden.load([row, step * BLOCK_K]), weight.load([column, step * BLOCK_K])
         else:
-            rows = (row + tl.arange(0, ROWS))[:, None]
-            columns, k = own[:, None], (step * DEPTH + tl.arange(0, DEPTH))[None, :]
-            h = tl.load(hidden + rows.to(tl.int64) * depth + k, (rows < n) & (k < depth), 0.0)
+            rows = (row + tl.arange(0, BLOCK_M))[:, None]
+            columns, k = own[:, None], (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
+            h = tl.load(hidden + rows.to(tl.int64) * hidden_size + k, (rows < n) & (k < hidden_size), 0.0)
             offsets = columns.to(tl.int64) * column_stride + k.to(tl.int64) * depth_stride
-            w = tl.load(weight + offsets, (columns < width) & (k < depth), 0.0)
+            w = tl.load(weight + offsets, (columns < vocab_size) & (k < hidden_size), 0.0)
         product = multiply(h, w, product, PRECISION)
-    return product if squash is None else tanh(product * squash)
+    return product if tanh_scale is None else tanh(product * tanh_scale)
 
 
 @triton.jit
-def first_product(bias: tl.tensor, columns: tl.tensor, exists: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+def first_product(bias: tl.tensor, columns: tl.tensor, exists: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
     """The accumulator starts at the bias. Added afterwards, the bias would need registers beside a full tile."""
-    product = tl.zeros((ROWS, columns.shape[0]), tl.float32)
+    product = tl.zeros((BLOCK_M, columns.shape[0]), tl.float32)
     if bias is not None:
         product += tl.load(bias + columns, exists, 0.0)[None, :]
     return product
@@ -96,30 +96,30 @@ def store_tile(
 def tiling(head: Head, hidden: Tensor, out: Tensor | None, tile: Tile) -> tuple[tuple[int], dict[str, Any]]:
     """The grid and the arguments that both kernels take. `hidden` is contiguous."""
     chip, weight = chip_of(hidden.device), head.weight
-    n, depth = hidden.shape
+    n, hidden_size = hidden.shape
     tma = chip.has_tma and _is_aligned(hidden) and _is_aligned(weight)
 
     def operand(tensor: Tensor, *block: int) -> Any:
         return TensorDescriptor.from_tensor(tensor, list(block)) if tma else tensor
 
-    tiles = -(-n // tile.rows) * -(-head.width // tile.columns)
+    tiles = -(-n // tile.block_m) * -(-head.vocab_size // tile.block_n)
     return (min(tiles, chip.multiprocessors),), {
-        "hidden": operand(hidden, tile.rows, tile.depth),
-        "weight": operand(weight, tile.columns, tile.depth),
+        "hidden": operand(hidden, tile.block_m, tile.block_k),
+        "weight": operand(weight, tile.block_n, tile.block_k),
         "bias": head.bias,
-        "out": None if out is None else operand(out, tile.rows, tile.columns),
+        "out": None if out is None else operand(out, tile.block_m, tile.block_n),
         "n": n,
-        "width": head.width,
+        "vocab_size": head.vocab_size,
         "start": head.start,
-        "depth": depth,
+        "hidden_size": hidden_size,
         "column_stride": weight.stride(0),
         "depth_stride": weight.stride(1),
         "out_stride": 0 if out is None else out.stride(0),
-        "gain": head.gain,
-        "squash": head.squash,
-        "ROWS": tile.rows,
-        "COLUMNS": tile.columns,
-        "DEPTH": tile.depth,
+        "out_scale": head.out_scale,
+        "tanh_scale": head.tanh_scale,
+        "BLOCK_M": tile.block_m,
+        "BLOCK_N": tile.block_n,
+        "BLOCK_K": tile.block_k,
         "GROUP": tile.group,
         "TMA": tma,
         "PRECISION": chip.precision,

@@ -1,7 +1,7 @@
-"""Fold the scan's partial sums into the tally.
+"""Fold the scan's partial sums into the state.
 
-One program takes ROWS tokens and reads their partials twice, for the peak and then for the sums, always in the same
-order: there are no atomics, so the bits do not change from run to run. If one of its rows has moved its base, the
+One program takes BLOCK_M tokens and reads their partials twice, for the maximum and then for the sums, in a fixed
+order: there are no atomics, so the bits do not change from run to run. If one of its rows has moved its shift, the
 program also rescales what was stored for them. That takes a log-prob below −33, and costs nothing otherwise.
 """
 
@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref._head import Head
-from fastpref.kernels.fields import BASE, FIELDS, LABEL, LOG_ODDS, MOMENT, PEAK, RAW_SUM, REST, SQUARES
+from fastpref._engine.head import Head
+from fastpref.kernels.fields import FIELDS, LABEL, LOG_ODDS, MOMENT, RAW_SUM, ROW_MAX, SHIFT, SQUARES, SUMEXP_OTHERS
 from fastpref.kernels.logits import VARYING
-from fastpref.kernels.numerics import MASKED, base_for, narrow
+from fastpref.kernels.numerics import MASKED, narrow, shift_for
 from fastpref.kernels.settings import Tile
 
-_ROWS, _TILES = 16, 128
+_BLOCK_M, _TILES = 16, 128
 
 
 @triton.jit
@@ -27,106 +27,108 @@ def _rescale(pointers: tl.tensor, wanted: tl.tensor, factors: tl.tensor) -> None
 @triton.jit(do_not_specialize=[*VARYING, "tiles"], do_not_specialize_on_alignment=["labels"])
 def _merge(
     partials: tl.tensor,
-    tally: tl.tensor,
+    state: tl.tensor,
     labels: tl.tensor,
     stored: tl.tensor,
     summed: tl.tensor,
     n: tl.tensor,
     tiles: tl.tensor,
-    width: tl.tensor,
+    vocab_size: tl.tensor,
     start: tl.tensor,
-    depth: tl.tensor,
+    hidden_size: tl.tensor,
     stored_stride: tl.tensor,
-    gain: tl.tensor,
-    ROWS: tl.constexpr,
+    out_scale: tl.tensor,
+    BLOCK_M: tl.constexpr,
     TILES: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STATS: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live, state, plane = rows < n, tally + rows * FIELDS, tiles * n
-    label, old_base = tl.load(state + LABEL, live, 0.0), tl.load(state + BASE, live, 0.0)
-    peak = tl.load(state + PEAK, live, MASKED)
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    live, fields, plane = rows < n, state + rows * FIELDS, tiles * n
+    label, old_shift = tl.load(fields + LABEL, live, 0.0), tl.load(fields + SHIFT, live, 0.0)
+    row_max = tl.load(fields + ROW_MAX, live, MASKED)
     for first in range(0, tiles, TILES):
         j = first + tl.arange(0, TILES)[:, None]
-        peak = tl.maximum(peak, tl.max(tl.load(partials + j * n + rows, (j < tiles) & live, MASKED), 0))
-    base = base_for(label, peak, gain)
+        row_max = tl.maximum(row_max, tl.max(tl.load(partials + j * n + rows, (j < tiles) & live, MASKED), 0))
+    shift = shift_for(label, row_max, out_scale)
 
-    carry = tl.exp((old_base - base) * gain)
-    rest = tl.load(state + REST, live, 0.0) * carry
+    carry = tl.exp((old_shift - shift) * out_scale)
+    sumexp_others = tl.load(fields + SUMEXP_OTHERS, live, 0.0) * carry
     if STATS:
-        moment = tl.load(state + MOMENT, live, 0.0) * carry + rest * (old_base - base)
-        squares = tl.load(state + SQUARES, live, 0.0) * carry * carry
-        raw_sum = tl.load(state + RAW_SUM, live, 0.0)
+        moment = tl.load(fields + MOMENT, live, 0.0) * carry + sumexp_others * (old_shift - shift)
+        squares = tl.load(fields + SQUARES, live, 0.0) * carry * carry
+        raw_sum = tl.load(fields + RAW_SUM, live, 0.0)
     for first in range(0, tiles, TILES):
         j = first + tl.arange(0, TILES)[:, None]
         slot, wanted = partials + j * n + rows, (j < tiles) & live
-        shift = base_for(label[None, :], tl.load(slot, wanted, MASKED), gain) - base[None, :]
-        factor = tl.exp(shift * gain)
+        offset = shift_for(label[None, :], tl.load(slot, wanted, MASKED), out_scale) - shift[None, :]
+        factor = tl.exp(offset * out_scale)
         sums = tl.load(slot + plane, wanted, 0.0) * factor
-        rest += tl.sum(sums, 0)
+        sumexp_others += tl.sum(sums, 0)
         if STATS:
-            moment += tl.sum(tl.load(slot + 2 * plane, wanted, 0.0) * factor + sums * shift, 0)
+            moment += tl.sum(tl.load(slot + 2 * plane, wanted, 0.0) * factor + sums * offset, 0)
             squares += tl.sum(tl.load(slot + 3 * plane, wanted, 0.0) * factor * factor, 0)
             raw_sum += tl.sum(tl.load(slot + 4 * plane, wanted, 0.0), 0)
 
-    tl.debug_barrier()  # several threads hold each row, and all must have read its old state
-    tl.store(state + PEAK, peak, live)
-    tl.store(state + BASE, base, live)
-    tl.store(state + REST, rest, live)
-    tl.store(state + LOG_ODDS, (label - base) * gain - tl.log(rest), live)
+    tl.debug_barrier()  # several threads hold each row, and all must have read its old fields
+    tl.store(fields + ROW_MAX, row_max, live)
+    tl.store(fields + SHIFT, shift, live)
+    tl.store(fields + SUMEXP_OTHERS, sumexp_others, live)
+    tl.store(fields + LOG_ODDS, (label - shift) * out_scale - tl.log(sumexp_others), live)
     if STATS:
-        tl.store(state + MOMENT, moment, live)
-        tl.store(state + SQUARES, squares, live)
-        tl.store(state + RAW_SUM, raw_sum, live)
+        tl.store(fields + MOMENT, moment, live)
+        tl.store(fields + SQUARES, squares, live)
+        tl.store(fields + RAW_SUM, raw_sum, live)
 
     if stored is not None:
         stored_rows = stored + rows.to(tl.int64) * stored_stride
-        moved, lanes = live & (base > label), tl.arange(0, COLUMNS)[None, :]
+        moved, lanes = live & (shift > label), tl.arange(0, BLOCK_N)[None, :]
         if tl.max(moved.to(tl.int32)) > 0:
             for tile in range(tiles):
-                tile_base = base_for(label, tl.load(partials + tile * n + rows, live, MASKED), gain)
-                pointers = stored_rows[:, None] + tile * COLUMNS + lanes
-                _rescale(pointers, moved[:, None], tl.exp((tile_base - base) * gain))
+                tile_shift = shift_for(label, tl.load(partials + tile * n + rows, live, MASKED), out_scale)
+                pointers = stored_rows[:, None] + tile * BLOCK_N + lanes
+                _rescale(pointers, moved[:, None], tl.exp((tile_shift - shift) * out_scale))
             if summed is not None:
-                for k in range(0, depth, COLUMNS):
-                    sum_pointers = summed + rows.to(tl.int64)[:, None] * depth + k + lanes
-                    _rescale(sum_pointers, moved[:, None] & (k + lanes < depth), carry)
+                for k in range(0, hidden_size, BLOCK_N):
+                    sum_pointers = summed + rows.to(tl.int64)[:, None] * hidden_size + k + lanes
+                    _rescale(sum_pointers, moved[:, None] & (k + lanes < hidden_size), carry)
             tl.debug_barrier()
         if summed is None:
             column = tl.load(labels + rows, live, -1) - start
-            entry = rest * (label * label - 1.0) if SOFTCAP else -rest
-            tl.store(stored_rows + column, narrow(entry, stored.dtype.element_ty), (column >= 0) & (column < width))
+            entry = sumexp_others * (label * label - 1.0) if SOFTCAP else -sumexp_others
+            tl.store(
+                stored_rows + column, narrow(entry, stored.dtype.element_ty), (column >= 0) & (column < vocab_size)
+            )
 
 
 def merge(
     head: Head,
     partials: Tensor,
     labels: Tensor,
-    tally: Tensor,
+    state: Tensor,
     stored: Tensor | None,
     summed: Tensor | None,
     tile: Tile,
 ) -> None:
-    """Update `tally`, and with it `stored` and `summed`, as `Backend.scan` describes."""
+    """Update `state`, and with it `stored` and `summed`, as `Backend.scan` describes."""
     planes, tiles, n = partials.shape
-    _merge[(-(-n // _ROWS),)](
+    _merge[(-(-n // _BLOCK_M),)](
         partials=partials,
-        tally=tally,
+        state=state,
         labels=labels,
         stored=stored,
         summed=summed,
         n=n,
         tiles=tiles,
-        width=head.width,
+        vocab_size=head.vocab_size,
         start=head.start,
-        depth=head.weight.shape[1],
+        hidden_size=head.weight.shape[1],
         stored_stride=0 if stored is None else stored.stride(0),
-        gain=head.gain,
-        ROWS=_ROWS,
+        out_scale=head.out_scale,
+        BLOCK_M=_BLOCK_M,
         TILES=_TILES,
-        COLUMNS=tile.columns,
+        BLOCK_N=tile.block_n,
         STATS=planes > 2,
         SOFTCAP=head.softcap is not None,
     )

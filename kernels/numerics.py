@@ -42,6 +42,6 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def base_for(label: tl.tensor, peak: tl.tensor, gain: tl.tensor) -> tl.tensor:
+def shift_for(label: tl.tensor, row_max: tl.tensor, out_scale: tl.tensor) -> tl.tensor:
     """The raw logit that exponentials are taken against: the label's, unless they would grow too large."""
-    return tl.where((peak - label) * gain > HEADROOM, peak, label)
+    return tl.where((row_max - label) * out_scale > HEADROOM, row_max, label)

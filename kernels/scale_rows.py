@@ -1,6 +1,6 @@
 """Scale, round and scatter rows in one trip through memory: the only elementwise work around the gradient matmuls.
 
-One program moves ROWS rows. In place, a factor of exactly 1 moves nothing, which spares the usual backward pass of a
+One program moves BLOCK_M rows. In place, a factor of exactly 1 moves nothing, which spares the usual backward pass of a
 single-pass loss from reading its whole weight gradient.
 """
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastpref.kernels.numerics import narrow
 
-_ROWS, _DEPTH = 16, 512
+_BLOCK_M, _BLOCK_K = 16, 512
 
 
 @triton.jit(do_not_specialize=["n", "factor_stride"], do_not_specialize_on_alignment=["factors", "index"])
@@ -20,38 +20,38 @@ def _scale_rows(
     out: tl.tensor,
     index: tl.tensor,
     n: tl.tensor,
-    depth: tl.tensor,
+    hidden_size: tl.tensor,
     factor_stride: tl.tensor,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     IN_PLACE: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     live = rows < n
     factor = tl.load(factors + rows * factor_stride, live, 1.0)
     targets = rows if index is None else tl.load(index + rows, live, 0)
     if IN_PLACE:
         live &= factor != 1.0
-    for step in range(tl.cdiv(depth, DEPTH)):
-        k = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        wanted = live & (k < depth)
-        scaled = tl.load(source + rows * depth + k, wanted, 0.0).to(tl.float32) * factor
-        tl.store(out + targets * depth + k, narrow(scaled, out.dtype.element_ty), wanted)
+    for step in range(tl.cdiv(hidden_size, BLOCK_K)):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        wanted = live & (k < hidden_size)
+        scaled = tl.load(source + rows * hidden_size + k, wanted, 0.0).to(tl.float32) * factor
+        tl.store(out + targets * hidden_size + k, narrow(scaled, out.dtype.element_ty), wanted)
 
 
 def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
     """`out[index] = source * factors[:, None]`, for contiguous matrices."""
-    n, depth = source.shape
-    _scale_rows[(-(-n // _ROWS),)](
+    n, hidden_size = source.shape
+    _scale_rows[(-(-n // _BLOCK_M),)](
         source=source,
         factors=factors,
         out=out,
         index=index,
         n=n,
-        depth=depth,
+        hidden_size=hidden_size,
         factor_stride=factors.stride(0),
-        ROWS=_ROWS,
-        DEPTH=_DEPTH,
+        BLOCK_M=_BLOCK_M,
+        BLOCK_K=_BLOCK_K,
         IN_PLACE=out is source,
         num_warps=8,
     )

@@ -14,9 +14,9 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
     stages: int
     group: int = 16  # row tiles that sweep the vocabulary together, so that their hidden states stay in L2

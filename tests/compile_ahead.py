@@ -14,9 +14,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastpref._engine import triton_backend as steps
+from fastpref._engine.backends import triton_backend as steps
+from fastpref._engine.head import Head, padded
 from fastpref._engine.rows import Rows
-from fastpref._head import Head, padded
 
 TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (80, 89, 90, 100)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
@@ -30,15 +30,15 @@ SAMPLE = [
 
 
 def launch_everything(dtype, aligned, options):
-    n, depth, width = 100, 2048 if aligned else 2047, 1000 if "ragged" in options else 1024
+    n, hidden_size, width = 100, 2048 if aligned else 2047, 1000 if "ragged" in options else 1024
     bias, softcap = torch.empty(width) if "bias" in options else None, 30.0 if "softcap" in options else None
-    head, stats = Head(torch.empty(width, depth, dtype=dtype), bias, 1.0, softcap, 1.0), "stats" in options
-    rows = Rows(torch.empty(n, depth, dtype=dtype), torch.zeros(n, dtype=torch.long))
-    e, summed = torch.empty(n, padded(width), dtype=dtype), torch.empty(n, depth)
-    tally = steps.start_tally(head, rows)
+    head, stats = Head(torch.empty(width, hidden_size, dtype=dtype), bias, 1.0, softcap, 1.0), "stats" in options
+    rows = Rows(torch.empty(n, hidden_size, dtype=dtype), torch.zeros(n, dtype=torch.long))
+    e, summed = torch.empty(n, padded(width), dtype=dtype), torch.empty(n, hidden_size)
+    state = steps.start_state(head, rows)
     for outputs in ({}, {"stored": e}, {"stored": e, "summed": summed}):
-        steps.scan(head, rows, tally, stats=stats, spare=2**20, **outputs)
-    steps.logit_grads(head, rows, tally, torch.empty(n, 3), e, entropy=stats, spare=0)
+        steps.scan(head, rows, state, stats=stats, scratch_bytes=2**20, **outputs)
+    steps.logit_grads(head, rows, state, torch.empty(n, 3), e, entropy=stats, scratch_bytes=0)
     steps.scale_rows(summed, torch.empty(n), rows.hidden, rows.labels)
     steps.scale_rows(rows.hidden, torch.empty(n), rows.hidden)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from fastpref._verify.accuracy import GRADIENT_TOLERANCE, VALUE_TOLERANCE, compare_gradients, compare_values
+from fastpref._tools.verify.accuracy import GRADIENT_TOLERANCE, VALUE_TOLERANCE, compare_gradients, compare_values
 
 ROOT = Path(__file__).parent.parent
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fastpref._bench import peers
-from fastpref._bench.results import Report
-from fastpref._cli import main
+from fastpref._tools.bench import peers
+from fastpref._tools.bench.results import Report
+from fastpref._tools.cli import main
 from tests.helpers import ROOT
 
 SMALL = ["--device=cpu", "--hidden=16", "--vocab=4096", "--rounds=1"]
@@ -45,7 +45,7 @@ def test_a_sweep_goes_on_past_peers_that_fail(tmp_path, monkeypatch):
 
 
 def test_the_whole_step(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastpref._bench.step._EQUAL", (3, 5, 5))
+    monkeypatch.setattr("fastpref._tools.bench.step._EQUAL", (3, 5, 5))
     options = ["--device=cpu", "--lengths=equal", "--pairs=2", "--rounds=1", "--json", str(tmp_path / "step.json")]
     assert main(["bench", "step", *options]) == 0
     rows = Report.load(tmp_path / "step.json").rows

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from fastpref._cli import main
-from fastpref._tiny import byte_tokenizer, random_llama
+from fastpref._tools.cli import main
+from fastpref._tools.tiny import byte_tokenizer, random_llama
 
 
 def assert_learns(printed):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastpref
-from fastpref._tiny import byte_tokenizer, random_llama
+from fastpref._tools.tiny import byte_tokenizer, random_llama
 from tests.helpers import ROOT, assert_values, problem, torchrun
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

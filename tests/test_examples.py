@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from fastpref._tiny import byte_tokenizer, random_llama
+from fastpref._tools.tiny import byte_tokenizer, random_llama
 from tests.helpers import ROOT
 
 PAIRS = [

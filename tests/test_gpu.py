@@ -7,9 +7,9 @@ import torch
 
 import fastpref
 from fastpref import reference
-from fastpref._bench import jobs
-from fastpref._bench.work import HEADS, Work, make_batch
-from fastpref._verify import cases
+from fastpref._tools.bench import jobs
+from fastpref._tools.bench.work import HEADS, Work, make_batch
+from fastpref._tools.verify import cases
 from tests.helpers import assert_gradient, assert_passed, assert_values, problem
 
 pytestmark = pytest.mark.gpu

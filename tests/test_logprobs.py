@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fastpref
 from fastpref import reference
-from fastpref._verify import cases
+from fastpref._tools.verify import cases
 from tests.helpers import assert_matches, assert_passed, assert_values, problem
 
 problems = st.builds(

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from fastpref import _ops, hf
-from fastpref._verify.models import check_head
+from fastpref import hf
+from fastpref._autograd import ops
+from fastpref._tools.verify.models import check_head
 from tests.helpers import assert_gradient, assert_passed, assert_values
 from tests.models import FAMILIES, V, snapshot, tiny, tiny_llava, with_lora
 
@@ -179,8 +180,8 @@ def test_lora_and_its_reference(options):
 
 
 def test_a_frozen_head_takes_its_own_schedule(monkeypatch):
-    jacobians, original = [], _ops.logprobs
-    monkeypatch.setattr(_ops, "logprobs", lambda *arguments: jacobians.append(arguments[6]) or original(*arguments))
+    jacobians, original = [], ops.logprobs
+    monkeypatch.setattr(ops, "logprobs", lambda *arguments: jacobians.append(arguments[6]) or original(*arguments))
     hf.model_logprobs(with_lora(tiny()), IDS, IDS)
     assert jacobians == [True]
 

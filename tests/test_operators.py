@@ -7,7 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastpref
-from fastpref import _ops, reference
+from fastpref import reference
+from fastpref._autograd import ops
 from tests.helpers import assert_gradient, assert_matches, assert_values, problem
 
 
@@ -18,11 +19,11 @@ def test_opcheck(backend, device, stats, jacobian, kept):
     weight.requires_grad_(not jacobian)
     settings = (-100, 1.0, None, 1.0, 2**20, backend)
     arguments = (hidden, weight, None, labels, None, stats, jacobian, kept, *settings)
-    assert set(torch.library.opcheck(_ops.logprobs, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops.logprobs, arguments).values()) == {"SUCCESS"}
     with torch.no_grad():
-        values, *_, tally, saved = _ops.logprobs(*arguments)
+        values, *_, tally, saved = ops.logprobs(*arguments)
     tensors = (hidden.detach(), weight.detach(), None, [True, not jacobian, False], labels, tally, saved, values, None)
-    assert set(torch.library.opcheck(_ops.logprobs_backward, (*tensors, jacobian, *settings)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops.logprobs_backward, (*tensors, jacobian, *settings)).values()) == {"SUCCESS"}
 
 
 LOSSES = {

@@ -10,7 +10,7 @@ from tests.helpers import ROOT, python
 USE = """
 import torch, fastpref, fastpref.kernels.scan, importlib.resources
 assert fastpref.kernels.scan.__file__.startswith({site!r})
-assert (importlib.resources.files("fastpref._bench") / "ultrafeedback_lengths.json").is_file()
+assert (importlib.resources.files("fastpref._tools.bench") / "ultrafeedback_lengths.json").is_file()
 inputs = torch.randn(3, 32), torch.randn(50, 32), torch.arange(3)
 found = fastpref.token_logprobs(*inputs, backend="triton")
 torch.testing.assert_close(found, fastpref.reference.token_logprobs(*inputs))

@@ -16,8 +16,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from fastpref import hf
-from fastpref._verify.models import check_packing
-from fastpref.hf import _attention
+from fastpref._tools.verify.models import check_packing
+from fastpref.hf._packing import attention
 from tests.helpers import assert_gradient, assert_passed, assert_values
 from tests.models import SHARING, UNSHARED, V, snapshot, tiny, tiny_llava, with_lora
 
@@ -60,8 +60,8 @@ def test_the_gpu_call_under_flash_attentions_rules(family, monkeypatch):
             outputs.append(scaled_dot_product_attention(*heads, seen, scale=options["scale"], enable_gqa=True))
         return torch.cat(outputs, 1).transpose(0, 1)
 
-    monkeypatch.setattr(_attention, "varlen_attn", stand_in)
-    monkeypatch.setattr(_attention, "_has_flash", lambda query, value: True)
+    monkeypatch.setattr(attention, "varlen_attn", stand_in)
+    monkeypatch.setattr(attention, "_has_flash", lambda query, value: True)
     assert_shares(tiny(family))
     assert any(left >= 0 for left, _ in windows) == (family == "mistral")
     assert windows

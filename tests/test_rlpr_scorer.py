@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from fastpref import hf
-from fastpref._tiny import byte_tokenizer
+from fastpref._tools.tiny import byte_tokenizer
 from tests.helpers import assert_values
 from tests.models import tiny
 

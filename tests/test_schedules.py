@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import fastpref
-from fastpref import _single_pass, reference
-from fastpref._bench.measure import with_peak_bytes
-from fastpref._engine import backward, forward, torch_backend
+from fastpref import reference
+from fastpref._autograd import single_pass
+from fastpref._engine.backends import torch_backend
+from fastpref._tools.bench.measure import with_peak_bytes
 from tests.helpers import assert_gradient, assert_values, problem, python
 
 MIB = 2**20
@@ -25,18 +26,16 @@ def multiplied(monkeypatch):
 
     for step in ("scan", "logit_grads"):
         monkeypatch.setattr(torch_backend, step, counting(getattr(torch_backend, step), scanned))
-    for module in (forward, backward):
-        monkeypatch.setattr(
-            module, "multiply_into", counting(module.multiply_into, lambda o, a, b: a.numel() * b.shape[1])
-        )
+    multiply = counting(torch_backend.multiply_into, lambda o, a, b: a.numel() * b.shape[1])
+    monkeypatch.setattr(torch_backend, "multiply_into", multiply)
     return lambda weight, labels: sum(counts) / weight.numel() / int((labels != -100).sum())
 
 
 @pytest.fixture
 def groups(monkeypatch):
     """The number of groups in each single pass."""
-    found, original = [], _single_pass.single_pass
-    monkeypatch.setattr(_single_pass, "single_pass", lambda *a: found.append(len(a[1].groups)) or original(*a))
+    found, original = [], single_pass.single_pass
+    monkeypatch.setattr(single_pass, "single_pass", lambda *a: found.append(len(a[1].groups)) or original(*a))
     return found
 
 

@@ -6,7 +6,7 @@ import transformers
 import trl
 
 import fastpref
-from fastpref._tiny import byte_tokenizer
+from fastpref._tools.tiny import byte_tokenizer
 from tests.trainers import assert_same_logs, build, logs_of
 
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from fastpref._cli import main
+from fastpref._tools.cli import main
 from tests.helpers import ROOT, python
 from tests.models import tiny
 
@@ -22,9 +22,9 @@ def test_everything_passes_by_default(tmp_path, device):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "schedule"),
     [
-        ("kernels/scan.py", "lanes < width - column", "lanes <= width - column", "score"),
+        ("kernels/scan.py", "lanes < vocab_size - column", "lanes <= vocab_size - column", "score"),
         ("kernels/logit_grads.py", "grad -= grad * raw * raw", "pass", "recomputed"),
-        ("_tally.py", "a + entropy_upstream * mean", "a", "entropy"),
+        ("_engine/softmax_state.py", "a + grad_entropy * mean", "a", "entropy"),
     ],
 )
 def test_a_planted_fault_fails_with_a_line_that_reproduces_it(tmp_path, file, right, wrong, schedule):

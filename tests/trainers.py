@@ -6,7 +6,7 @@ import pytest
 import torch
 import trl
 
-from fastpref._tiny import byte_tokenizer
+from fastpref._tools.tiny import byte_tokenizer
 from tests.models import tiny
 
 WORDS = ["red", "a green leaf", "sky", "the deep blue sea", "no", "yes, it is", "x", "seven or eight"]

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastpref
 from fastpref import hf, reference
-from fastpref._tiny import byte_tokenizer
+from fastpref._tools.tiny import byte_tokenizer
 from tests.helpers import assert_gradient, assert_values, problem
 from tests.models import V, tiny, with_lora
 

@@ -1,4 +1,4 @@
-"""The backward pass over a batch: find the rows whose upstream gradient is not zero, and multiply only those."""
+"""The backward pass over a batch: find the rows whose grad_output gradient is not zero, and multiply only those."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from fastpref._engine.backends import Backend
-from fastpref._engine.backward import Grads, Kept, Upstream, backward
-from fastpref._engine.blocks import Workspace, kept_width
+from fastpref._engine.backward import CachedExp, GradOutputs, Grads, backward
+from fastpref._engine.head import Head
 from fastpref._engine.rows import Rows, select, upload
-from fastpref._head import Head
+from fastpref._engine.workspace import Workspace, cached_columns
 
 
 def gradients(
@@ -17,15 +17,19 @@ def gradients(
     head: Head,
     batch: Rows,
     scored: Tensor,
-    tally: Tensor,
-    upstream: Upstream,
+    state: Tensor,
+    grad_output: GradOutputs,
     saved: Tensor | None,
     wanted: Sequence[bool],
     workspace: Workspace,
     hidden_dtype: torch.dtype | None = None,
 ) -> Grads:
     """The `wanted` gradients. `saved` is e, flat, for the `scored` rows. Waits for the device once."""
-    active = upstream.logprobs != 0 if upstream.entropy is None else (upstream.logprobs != 0) | (upstream.entropy != 0)
+    active = (
+        grad_output.logprobs != 0
+        if grad_output.entropy is None
+        else (grad_output.logprobs != 0) | (grad_output.entropy != 0)
+    )
     host_scored, host_active = torch.stack([scored, active & scored]).cpu().numpy()
     positions, n = host_active.nonzero()[0], int(host_scored.sum())
     grads = allocate(head, batch.hidden, len(positions), wanted, hidden_dtype)
@@ -34,14 +38,14 @@ def gradients(
 
     rows, kept, budget = select(batch.hidden, batch.labels, positions), None, workspace.size
     if saved is not None:
-        budget = max(budget - saved.nbytes, 2 * workspace.spare)
-        if upstream.entropy is None and (width := kept_width(saved.numel(), n, head.width)):
+        budget = max(budget - saved.nbytes, 2 * workspace.scratch_bytes)
+        if grad_output.entropy is None and (width := cached_columns(saved.numel(), n, head.vocab_size)):
             index = None if rows.n == n else upload(host_active[host_scored].nonzero()[0], saved.device)
-            kept = Kept(saved[: n * width].view(n, width), index)
-    gathered = Upstream(
-        rows.gather(upstream.logprobs), None if upstream.entropy is None else rows.gather(upstream.entropy)
+            kept = CachedExp(saved[: n * width].view(n, width), index)
+    gathered = GradOutputs(
+        rows.gather(grad_output.logprobs), None if grad_output.entropy is None else rows.gather(grad_output.entropy)
     )
-    backward(backend, head, rows, rows.gather(tally), gathered, kept, grads, budget, workspace)
+    backward(backend, head, rows, rows.gather(state), gathered, kept, grads, budget, workspace)
     return grads
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from fastpref._engine.blocks import Workspace, kept_size, kept_width
-from fastpref._head import padded
+from fastpref._engine.head import padded
+from fastpref._engine.workspace import Workspace, cache_size, cached_columns
 
 MOST_GROUPS = {torch.bfloat16: 8, torch.float32: 64, torch.float64: 64}
 """The weight gradient is rounded once a group. Eight roundings to bfloat16 add 3e-3, and keep the total under 5e-3."""
@@ -34,7 +34,7 @@ def plan_groups(
     groups = [np.sort(positions[rows]) for rows in np.split(order, _cuts(ends, low, count)[:-1])]
 
     def kept(n: int) -> int:
-        return n * min(kept_width(kept_size(n, vocabulary, dtype.itemsize, workspace), n, vocabulary), vocabulary)
+        return n * min(cached_columns(cache_size(n, vocabulary, dtype.itemsize, workspace), n, vocabulary), vocabulary)
 
     worthwhile = len(groups) > 1 and sum(kept(len(group)) for group in groups) >= _LEAST_KEPT * len(order) * vocabulary
     return groups if worthwhile else None

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastpref._engine.blocks import cut
+from fastpref._engine.workspace import cut
 
 _SLAB = 512  # without a mixed-precision matmul, operands are widened this many rows and columns at a time
 

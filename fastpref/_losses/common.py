@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastpref._checks import check_number
+from fastpref._common.checks import check_number
 
 REDUCTIONS = ("mean", "sum", "none")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fastpref._checks import check_choice, check_number
+from fastpref._common.checks import check_choice, check_number
 from fastpref._losses.common import REDUCTIONS, PreferenceOutput, check_alike, reduce_pairs, token_count, widened
 from fastpref._losses.dpo_formulas import DIVERGENCES, FORMULAS, Terms
 

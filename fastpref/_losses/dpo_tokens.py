@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastpref._checks import check_number
+from fastpref._common.checks import check_number
 from fastpref._losses.common import check_alike, widened
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastpref._checks import check_choice, check_number
+from fastpref._common.checks import check_choice, check_number
 from fastpref._losses.common import check_alike, token_count, widened
 
 AGGREGATIONS = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum")

@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from fastpref._checks import check_choice, check_integer, check_number
+from fastpref._common.checks import check_choice, check_integer, check_number
 from fastpref._losses.common import check_alike, widened
 
 PROBABILITY_AGGREGATIONS = ("mean_prob", "geometric_mean")

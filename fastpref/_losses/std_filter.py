@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastpref._checks import check_integer, check_number
+from fastpref._common.checks import check_integer, check_number
 from fastpref._losses.rlpr_rewards import group_std
 
 _FORMAT_VERSION = 1

@@ -8,12 +8,12 @@ import trl
 from torch import Tensor
 from trl.trainer.utils import FusedCausalLMOutput
 
-from fastpref._options import Options
-from fastpref.hf._fused import Scored
-from fastpref.hf._head_call import head_of
-from fastpref.hf._padded import score_padded
-from fastpref.hf._subject import Subject
-from fastpref.hf._transform import transform_of
+from fastpref._api.options import Options
+from fastpref.hf._model.fused import HeadOutputs
+from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._model.head_call import head_of
+from fastpref.hf._model.padded import score_padded
+from fastpref.hf._model.transform import transform_of
 from fastpref.trl._repack import Repacker
 
 Trainer = TypeVar("Trainer")
@@ -39,12 +39,12 @@ def install(trainer: Any, repacker: Repacker | None, options: dict[str, Any]) ->
     _check_options(trainer, kind, repacker is not None)
     if kind in ("GRPOTrainer", "RLOOTrainer"):
         options = options | {"temperature": trainer.temperature}
-    cores = [Subject.of(model).core for model in (trainer.model, trainer.ref_model) if model is not None]
+    cores = [ModelHandle.of(model).core for model in (trainer.model, trainer.ref_model) if model is not None]
     for core in cores:
-        subject = Subject(core, core.forward, core.forward)
-        head_of(subject)
+        handle = ModelHandle(core, core.forward, core.forward)
+        head_of(handle)
         if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # those can run only once training starts
-            transform_of(subject)
+            transform_of(handle)
     for core in cores:
         _wrap(core, repacker, options, stats=core is cores[0])
 
@@ -75,7 +75,7 @@ def _check_options(trainer: Any, kind: str, pack: bool) -> None:
         obstacles |= {
             f"pack=True for {kind}: only DPOTrainer's batches are pairs": kind != "DPOTrainer",
             "pack=True with images": getattr(trainer, "_is_vision_dataset", False),
-            "pack=True with PEFT's virtual tokens": Subject.of(trainer.model).learns_prompt,
+            "pack=True with PEFT's virtual tokens": ModelHandle.of(trainer.model).learns_prompt,
             "pack=True with a router's auxiliary loss, which would count each prompt once and so change: set "
             "router_aux_loss_coef=0": getattr(trainer, "aux_loss_enabled", False),
         }
@@ -87,7 +87,7 @@ def _check_options(trainer: Any, kind: str, pack: bool) -> None:
 def _wrap(core: Any, repacker: Repacker | None, options: dict[str, Any], *, stats: bool) -> None:
     """Without TRL's flag, the forward that is there now runs the model as it is, under any autocast."""
     previous = core.forward
-    subject = Subject(core, previous, previous)
+    handle = ModelHandle(core, previous, previous)
 
     @functools.wraps(type(core).forward)  # generation checks its keywords against the signature
     def forward(self: Any, *arguments: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
@@ -99,13 +99,13 @@ def _wrap(core: Any, repacker: Repacker | None, options: dict[str, Any], *, stat
             (inputs["input_ids"],) = arguments
         labels = inputs.pop("labels")
         if repacker is None:
-            return _output(score_padded(subject, inputs | options, labels, stats=stats), labels)
-        return _output(repacker.score(subject, inputs, labels, options, stats=stats), labels)
+            return _output(score_padded(handle, inputs | options, labels, stats=stats), labels)
+        return _output(repacker.score(handle, inputs, labels, options, stats=stats), labels)
 
     core.forward = MethodType(forward, core)
 
 
-def _output(scored: Scored, labels: Tensor) -> Any:
+def _output(scored: HeadOutputs, labels: Tensor) -> Any:
     logprobs, mask = scored.values[0], labels[:, 1:] != -100
     fields = dict(zip(_FIELDS, scored.values, strict=False))
     aux_loss = logprobs.new_zeros(()) if scored.aux_loss is None else scored.aux_loss

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fastpref._engine.rows import upload
-from fastpref.hf._batch import PackedBatch
-from fastpref.hf._fused import Scored
-from fastpref.hf._packed import score_packed, spread
-from fastpref.hf._subject import Subject
+from fastpref.hf._model.fused import HeadOutputs
+from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._packing.batch import PackedBatch
+from fastpref.hf._packing.logprobs import score_packed, spread
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask")
 
@@ -31,8 +31,8 @@ class Repacker:
         self._last: _Repacked | None = None
 
     def score(
-        self, subject: Subject, inputs: dict[str, Any], labels: Tensor, options: dict[str, Any], *, stats: bool
-    ) -> Scored:
+        self, handle: ModelHandle, inputs: dict[str, Any], labels: Tensor, options: dict[str, Any], *, stats: bool
+    ) -> HeadOutputs:
         if others := [
             name for name, value in inputs.items() if isinstance(value, Tensor) and name not in _TOKEN_INPUTS
         ]:
@@ -40,7 +40,7 @@ class Repacker:
         if self._last is None or self._last.source is not labels:
             self._last = self._repack(inputs["input_ids"], inputs["attention_mask"], labels)
         _, batch, wanted, slots = self._last
-        scored = score_packed(subject, batch, options, stats=stats, wanted=wanted)
+        scored = score_packed(handle, batch, options, stats=stats, wanted=wanted)
         return scored.map(partial(spread, slots, labels[:, 1:].shape))
 
     def _repack(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> _Repacked:

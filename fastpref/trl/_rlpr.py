@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from fastpref._losses.std_filter import StdFilter
-from fastpref.hf._rlpr_scorer import RLPRScorer
+from fastpref.hf._rlpr.scorer import RLPRScorer
 from fastpref.trl._patch import kind_of
 
 Trainer = TypeVar("Trainer")

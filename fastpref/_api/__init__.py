@@ -1,0 +1,1 @@
+"""The public functions on hidden states. Arguments are checked here, once."""

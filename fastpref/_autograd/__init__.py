@@ -1,0 +1,1 @@
+"""The choice of schedule, and the operators that give each schedule its gradient."""

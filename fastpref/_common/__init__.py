@@ -1,0 +1,1 @@
+"""Checks and result types that every layer uses."""

@@ -1,0 +1,114 @@
+"""The running softmax of each token, and the statistics and gradient terms that follow from it.
+
+A row sums e = exp(x) over every column but the label's, where x = out_scale · (raw − shift). Leaving the label out
+keeps a log-prob of −1e-12 exact. The shift is the label's own raw logit, which is known before the scan, so stored
+values of e are final as they are written. Only a row with a logit far above its label's moves its shift there, and is
+rescaled.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastpref._engine.head import Head
+from fastpref._engine.rows import Rows
+
+HEADROOM = 48 * math.log(2)
+"""How far a logit may exceed the shift. Sums of e² then stay finite in float32 for any vocabulary."""
+
+FIELDS = 8
+
+
+class SoftmaxState(NamedTuple):
+    """Views of the columns of an `[n, FIELDS]` table. The last three are filled only when statistics are asked for."""
+
+    label: Tensor  # the label's raw logit
+    row_max: Tensor  # the largest other raw logit; without statistics, the label's may count too
+    shift: Tensor
+    sumexp_others: Tensor  # Σ e
+    log_odds: Tensor  # log(p / (1 − p)), where p is the label's probability
+    moment: Tensor  # Σ e · (raw − shift)
+    squares: Tensor  # Σ e²
+    raw_sum: Tensor  # Σ raw, with the label's
+
+    @classmethod
+    def of(cls, table: Tensor) -> "SoftmaxState":
+        return cls(*table.unbind(-1))
+
+    def label_x(self, out_scale: float) -> Tensor:
+        return (self.label - self.shift) * out_scale
+
+
+def logprobs(table: Tensor) -> Tensor:
+    return torch.nn.functional.logsigmoid(table[:, SoftmaxState._fields.index("log_odds")])
+
+
+def statistics(table: Tensor, out_scale: float, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """The entropy, and `[n, 3]` of is_top1, mean_logit and log_sum_sq_probs."""
+    state = SoftmaxState.of(table)
+    x = state.label_x(out_scale)
+    own = x.exp()
+    log_total = (state.sumexp_others + (own - 1)).log1p()
+    entropy = log_total - (state.moment * out_scale + own * x) / (state.sumexp_others + own)
+    is_top1 = (state.label >= state.row_max) & (state.sumexp_others >= 0)  # a maximum skips NaN, and the sum does not
+    log_sum_sq_probs = (state.squares + (own * own - 1)).log1p() - 2 * log_total
+    return entropy, torch.stack([is_top1.to(x.dtype), state.raw_sum * (out_scale / vocabulary), log_sum_sq_probs], 1)
+
+
+def results(
+    table: Tensor, out_scale: float, vocabulary: int, rows: Rows, size: int, *, stats: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-probs and the two `statistics`, over a batch of `size`. Without `stats` the last two are empty."""
+    values = rows.spread(logprobs(table), size)
+    if not stats:
+        return values, table.new_empty(0), table.new_empty((0, 3))
+    entropy, others = statistics(table, out_scale, vocabulary)
+    return values, rows.spread(entropy, size), rows.spread(others, size)
+
+
+def total(state: SoftmaxState, out_scale: float) -> Tensor:
+    """Σ e with the label's column: the softmax's denominator."""
+    return state.label_x(out_scale).exp_().add_(state.sumexp_others)
+
+
+def label_entry(state: SoftmaxState, head: Head) -> Tensor:
+    """What stands in the label's column for a row of e to be −total / grad_scale times the log-prob's gradient."""
+    return -state.sumexp_others if head.softcap is None else state.sumexp_others * (state.label.square() - 1)
+
+
+def gradient_terms(state: SoftmaxState, head: Head, grad_output: Tensor, grad_entropy: Tensor | None) -> Tensor:
+    """`[n, 3]` of (a, b, c): the gradient of the product is e · (a + b · (raw − shift)), and c in the label's column.
+
+    A softcap multiplies both by 1 − raw². With p = e / total and μ = Σ p·x, a logit's gradient is
+    grad_output · (onehot − p) − grad_entropy · p · (x − μ).
+    """
+    share = head.grad_scale / total(state, head.out_scale)
+    a, b, c = -grad_output, torch.zeros_like(grad_output), grad_output * state.sumexp_others
+    if grad_entropy is not None:
+        x = state.label_x(head.out_scale)
+        own = x.exp()
+        mean = (state.moment * head.out_scale + own * x) / (state.sumexp_others + own)
+        a, b, c = a + grad_entropy * mean, grad_entropy * -head.out_scale, c + grad_entropy * own * (mean - x)
+    return torch.stack([a, b, c], 1).mul_(share[:, None])
+
+
+def update_shift(table: Tensor, row_max: Tensor, out_scale: float) -> Tensor:
+    """Let the rows know of a new `row_max`, in place. Returns the factor by which their values of e shrink."""
+    state = SoftmaxState.of(table)
+    torch.maximum(state.row_max, row_max, out=state.row_max)
+    shift = torch.where((state.row_max - state.label) * out_scale > HEADROOM, state.row_max, state.label)
+    moved = state.shift - shift
+    carry = (moved * out_scale).exp()
+    state.moment.addcmul_(state.sumexp_others, moved).mul_(carry)
+    state.sumexp_others.mul_(carry)
+    state.squares.mul_(carry * carry)
+    state.shift.copy_(shift)
+    return carry
+
+
+def settle(table: Tensor, out_scale: float) -> None:
+    """Bring `log_odds` up to date with the sums."""
+    state = SoftmaxState.of(table)
+    torch.sub(state.label_x(out_scale), state.sumexp_others.log(), out=state.log_odds)

@@ -1,0 +1,30 @@
+"""The earlier names of classes that have moved. A pickle names a class by its module, and must still open."""
+
+import importlib
+import sys
+from types import ModuleType
+
+_MOVED = {
+    "fastpref._types": {"TokenStats": "fastpref.TokenStats"},
+    "fastpref._linear_dpo": {"LinearDPOOutput": "fastpref.LinearDPOOutput"},
+    "fastpref.hf._batch": {"PackedBatch": "fastpref.hf.PackedBatch", "Layout": "fastpref.hf._packing.batch.Layout"},
+    "fastpref.hf._collate": {"TokenBudgetSampler": "fastpref.hf.TokenBudgetSampler"},
+    "fastpref.hf._fused": {"ModelStats": "fastpref.hf.ModelStats"},
+    "fastpref.hf._passages": {"PassageScorer": "fastpref.hf._rlpr.spans.SpanScorer"},
+    "fastpref.hf._reward_model": {"RewardModel": "fastpref.hf.RewardModel"},
+    "fastpref.hf._rlpr_scorer": {"RLPRScorer": "fastpref.hf.RLPRScorer", "RLPRScores": "fastpref.hf.RLPRScores"},
+    "fastpref.hf._subject": {"Subject": "fastpref.hf._model.handle.ModelHandle"},
+}
+
+
+class _FormerModule(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name not in _MOVED[self.__name__]:
+            raise AttributeError(name)
+        module, _, present_name = _MOVED[self.__name__][name].rpartition(".")
+        return getattr(importlib.import_module(module), present_name)
+
+
+def register_former_modules() -> None:
+    for name in _MOVED:
+        sys.modules[name] = _FormerModule(name)

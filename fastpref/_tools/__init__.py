@@ -1,0 +1,1 @@
+"""The `fastpref` command, and the benchmarks, checks and tiny models behind it."""

@@ -1,0 +1,152 @@
+"""`fastpref bench`: time, memory and error beside other libraries, on the user's own hardware."""
+
+import argparse
+import importlib
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+from tqdm import tqdm
+
+from fastpref._common.checks import check_number
+from fastpref._tools.bench import heads, measure
+from fastpref._tools.bench.peers import CONTENDERS
+from fastpref._tools.bench.results import Report, Row, table
+from fastpref._tools.bench.work import HEADS, JOBS, Work
+from fastpref._tools.cli.arguments import add_device, count, output_file
+from fastpref._tools.environment import describe
+from fastpref._tools.verify.cases import DTYPES
+
+Case = Callable[[Callable[[str], object]], list[Row]]
+_HEAD_FLAGS = ("head", "hidden", "vocab", "tokens", "scored", "statistics", "softcap", "workspace_mib", "peers")
+_STEP_FLAGS = ("model", "training", "lengths", "pairs")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    jobs = "; ".join(f"{name}: {summary}" for name, summary in JOBS.items())
+    parser.add_argument(
+        "jobs",
+        nargs="*",
+        metavar="JOB",
+        help=f"{jobs}; step: TRL's whole DPO step, stock and patched (default: the first three)",
+    )
+    add_device(parser)
+    parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
+    parser.add_argument("--rounds", type=count, help="timed samples of each contender (default: 9, or 3 for step)")
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="write the results, after each case")
+    parser.add_argument("--plot", type=output_file, metavar="FILE", help="draw them, as .png, .svg or .pdf")
+    parser.add_argument("--show", type=Path, metavar="FILE", help="print and plot saved results instead of measuring")
+
+    head = parser.add_argument_group("head jobs", "Several values make a sweep.")
+    head.add_argument("--head", nargs="+", choices=HEADS, help="H and V (default: 1B on a GPU, small on a CPU)")
+    head.add_argument("--hidden", type=count, metavar="H", help="in place of the head's")
+    head.add_argument("--vocab", nargs="+", type=count, metavar="V", help="in place of the head's")
+    head.add_argument("--tokens", nargs="+", type=count, help="scored (default: 8192 on a GPU, 1024 on a CPU)")
+    head.add_argument("--scored", type=float, metavar="SHARE", help="pad, so that this share of positions is scored")
+    head.add_argument("--statistics", action="store_true", default=None, help="also compute the entropy, for logging")
+    head.add_argument("--softcap", type=float, help="cap the logits, as Gemma 2 does with 30")
+    head.add_argument("--workspace-mib", type=float, metavar="MIB", help="fastpref's (default: 640)")
+    head.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], help="default: all")
+
+    step = parser.add_argument_group("the step job")
+    step.add_argument("--model", choices=("1B", "small"), help="a random Llama (default: 1B on a GPU, small on a CPU)")
+    step.add_argument("--training", nargs="+", choices=("full", "lora"), help="default: both")
+    step.add_argument(
+        "--lengths",
+        nargs="+",
+        choices=("ultrafeedback", "equal"),
+        help="equal has short prompts and no padding, where packing helps least (default: ultrafeedback)",
+    )
+    step.add_argument("--pairs", type=count, help="in a step (default: 8)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.plot:
+        if args.plot.suffix not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--plot must end in .png, .svg or .pdf, got {args.plot}")
+        plots = importlib.import_module("fastpref._tools.bench.plots")  # before the work, in case Matplotlib is missing
+    report = _show(args) if args.show else _measure(args)
+    if args.plot:
+        plots.draw(report, args.plot)
+    return int(any(row.contender.startswith("fastpref") and row.status != "ok" for row in report.rows))
+
+
+def _show(args: argparse.Namespace) -> Report:
+    if args.jobs or args.json:
+        raise ValueError("--show measures nothing, so it takes no JOB and no --json")
+    report = Report.load(args.show)
+    print(f"{report.command}\n{_heading(report)}\n{table(report.rows)}")
+    return report
+
+
+def _measure(args: argparse.Namespace) -> Report:
+    jobs = args.jobs or list(JOBS)[:3]
+    if unknown := [job for job in jobs if job not in (*JOBS, "step")]:
+        raise ValueError(f"unknown job {unknown[0]!r}: choose from {', '.join(JOBS)}, step")
+    if args.device.type == "cuda" and os.environ.get("TRITON_INTERPRET", "0") != "0":
+        raise ValueError("TRITON_INTERPRET is set, which would time the interpreter: unset it")
+    for flags, used in ((_HEAD_FLAGS, set(jobs) != {"step"}), (_STEP_FLAGS, "step" in jobs)):
+        if given := [flag for flag in flags if getattr(args, flag) is not None and not used]:
+            raise ValueError(f"--{given[0].replace('_', '-')} does not apply to {', '.join(jobs)}")
+    args.dtype = args.dtype or ("bfloat16" if args.device.type == "cuda" else "float32")
+    cases = _head_cases(args, [job for job in jobs if job != "step"]) + (_step_cases(args) if "step" in jobs else [])
+
+    report = Report(shlex.join(["fastpref", *sys.argv[1:]]), describe(args.device))
+    print(_heading(report))
+    with tqdm(cases, unit="case", leave=False, disable=None) as progress:
+        for case in progress:
+            report.rows += (rows := case(progress.set_postfix_str))
+            progress.write(table(rows))
+            if args.json:
+                report.save(args.json)
+    return report
+
+
+def _heading(report: Report) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in report.environment.items() if name != "device")
+    backend = " (fastpref's torch backend)" if "CPU" in report.environment["device"] else ""
+    return f"{report.environment['device']}{backend}; {versions}\n"
+
+
+def _head_cases(args: argparse.Namespace, jobs: list[str]) -> list[Case]:
+    on_gpu = args.device.type == "cuda"
+    options = {name: getattr(args, name) for name in ("scored", "statistics", "softcap", "workspace_mib")}
+    options = {name: value for name, value in options.items() if value is not None}
+    check_number("--scored", options.get("scored", 1), least=0.001, most=1)
+    check_number("--softcap", options.get("softcap", 1), above=0)
+    check_number("--workspace-mib", options.get("workspace_mib", 1), above=0)
+    names = list(CONTENDERS) if args.peers is None else list(dict.fromkeys(["fastpref", *args.peers]))
+    cases: list[Case] = []
+    for head, job in product(args.head or ["1B" if on_gpu else "small"], jobs):
+        for vocabulary, tokens in product(args.vocab or HEADS[head][1:], args.tokens or [8192 if on_gpu else 1024]):
+            work = Work(job, args.hidden or HEADS[head][0], vocabulary, tokens, args.dtype, **options)
+            if tokens < work.rows or vocabulary < 2:
+                raise ValueError(
+                    f"a job needs at least {work.rows} tokens and 2 classes, got {tokens} and {vocabulary}"
+                )
+            _check_room(work.title, work.least_bytes, args)
+            cases.append(partial(heads.compare, work, names, args.device, args.rounds or 9))
+    return cases
+
+
+def _step_cases(args: argparse.Namespace) -> list[Case]:
+    from fastpref._tools.bench import step
+
+    model = args.model or ("1B" if args.device.type == "cuda" else "small")
+    cases: list[Case] = []
+    for lengths, training in product(args.lengths or ["ultrafeedback"], args.training or ["full", "lora"]):
+        work = step.Step(model, training, lengths, args.pairs or 8, args.dtype)
+        _check_room(work.title, work.least_bytes, args)
+        cases.append(partial(step.compare, work, args.device, args.rounds or 3))
+    return cases
+
+
+def _check_room(title: str, needed: int, args: argparse.Namespace) -> None:
+    if needed > (free := measure.free_bytes(args.device)):
+        raise ValueError(
+            f"{title} needs at least {needed / 2**30:,.1f} GiB, and {args.device} has {free / 2**30:.1f} free"
+        )

@@ -1,0 +1,103 @@
+"""Take the place of the output head for one forward pass.
+
+The replacement runs inside the head's own call. There FSDP2 and ZeRO-3 have gathered its weight, and Accelerate has
+loaded it if it was offloaded.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastpref._autograd.vocab_parallel import is_distributed
+from fastpref.hf._model.handle import ModelHandle
+
+
+class Operands(NamedTuple):
+    """The head would have returned `linear(*operands)`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+def with_head_replaced(handle: ModelHandle, run: Callable[[], Any], replacement: Callable[[Operands], Tensor]) -> Any:
+    """`run()`, in which the head must be called once."""
+    calls: list[nn.Module] = []
+
+    @torch.compiler.disable
+    def forward(layer: nn.Module, hidden: Tensor) -> Tensor:
+        calls.append(layer)
+        if is_distributed(layer.weight):
+            raise refusal(handle, "is tensor-parallel")
+        return replacement(_operands(handle, layer, hidden))
+
+    with ExitStack() as undo:
+        for layer in _layers(handle, head_of(handle)):
+            own = vars(layer)
+            slot = "_old_forward" if "_hf_hook" in own else "forward"  # Accelerate's wrapper must still run
+            if slot == "forward" and getattr(layer.forward, "__func__", None) is not type(layer).forward:
+                raise refusal(handle, "has had its forward replaced")
+            undo.callback(partial(own.update, {slot: own[slot]}) if slot in own else partial(own.pop, slot))
+            own[slot] = partial(forward, layer)
+        output = run()
+    if len(calls) != 1:
+        raise refusal(handle, f"is called {len(calls)} times in a forward pass, not once")
+    return output
+
+
+def head_of(handle: ModelHandle) -> Any:
+    head = handle.core.get_output_embeddings()
+    if head is None:
+        raise ValueError(f"{handle.name} has no output head. Load the model with AutoModelForCausalLM.")
+    return head
+
+
+def refusal(handle: ModelHandle, reason: str) -> ValueError:
+    return ValueError(
+        f"fastpref cannot reproduce the head of {handle.name}: it {reason}. Use the model's own logits, or pass "
+        "hidden states and a weight to fastpref.token_logprobs."
+    )
+
+
+def _layers(handle: ModelHandle, head: Any) -> list[nn.Module]:
+    """The layers of which a call of `head` runs one."""
+    if _is_peft(head, "peft.utils.other", "ModulesToSaveWrapper"):
+        return [
+            layer for each in (head.original_module, *head.modules_to_save.values()) for layer in _layers(handle, each)
+        ]
+    base = head.base_layer if _is_peft(head, "peft.tuners.lora.layer", "Linear") else head
+    if type(base).forward is not nn.Linear.forward:
+        raise refusal(handle, f"is a {type(base).__module__}.{type(base).__name__}, not a Linear with or without LoRA")
+    return [head]
+
+
+def _is_peft(layer: nn.Module, module: str, name: str) -> bool:
+    return module in sys.modules and type(layer).forward is getattr(sys.modules[module], name).forward
+
+
+def _operands(handle: ModelHandle, layer: Any, hidden: Tensor) -> Operands:
+    """h·Wᵀ + s·(h·Aᵀ)·Bᵀ is [h, s·h·Aᵀ]·[W, B]ᵀ, so LoRA only widens the head, and is never rounded into W."""
+    if isinstance(layer, nn.Linear):
+        return Operands(hidden, layer.weight, layer.bias)
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()  # as PEFT's own forward does
+    states, weights, bias = [hidden], [layer.weight], layer.bias
+    for name in () if layer.disable_adapters or layer.merged else layer.active_adapters:
+        if name in layer.lora_variant:
+            raise refusal(handle, f"carries {type(layer.lora_variant[name]).__name__}, which is not plain LoRA")
+        if name in layer.lora_A:
+            down, up, scale = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
+            aligning = (0, -down.out_features % 8)
+            low = down(layer.lora_dropout[name](hidden.to(down.weight.dtype))) * scale
+            states.append(nn.functional.pad(low.to(hidden.dtype), aligning))
+            weights.append(nn.functional.pad(up.weight.to(layer.weight.dtype), aligning))
+            if up.bias is not None:
+                bias = scale * up.bias + (0 if bias is None else bias)
+    if len(states) == 1:
+        return Operands(hidden, layer.weight, bias)
+    return Operands(torch.cat(states, -1), torch.cat(weights, 1), bias)

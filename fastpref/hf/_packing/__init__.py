@@ -1,0 +1,1 @@
+"""Batches with no padding and no repeated prefix, and attention over them."""

@@ -1,0 +1,1 @@
+"""RLPR's rewards from text: the scorer, answer spans and tags."""
