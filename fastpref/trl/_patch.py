@@ -9,11 +9,7 @@ from torch import Tensor
 from trl.trainer.utils import FusedCausalLMOutput
 
 from fastpref._api.options import Options
-from fastpref.hf._model.fused import HeadOutputs
-from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.head_call import head_of
-from fastpref.hf._model.padded import score_padded
-from fastpref.hf._model.transform import transform_of
+from fastpref.hf._adapter import HeadOutputs, ModelHandle, head_of, score_padded, transform_of
 from fastpref.trl._repack import Repacker
 
 Trainer = TypeVar("Trainer")

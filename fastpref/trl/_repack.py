@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from fastpref._engine.rows import upload
-from fastpref.hf._model.fused import HeadOutputs
-from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.batch import PackedBatch
-from fastpref.hf._packing.logprobs import score_packed, spread
+from fastpref.hf._adapter import HeadOutputs, ModelHandle, PackedBatch, score_packed, spread
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask")
 
