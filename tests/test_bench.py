@@ -1,49 +1,125 @@
-"""`fastpref bench` at sizes that take no time. No test here depends on a speed."""
+"""`fastpref bench` at sizes that take no time."""
+
+import json
+import time
 
 import pytest
 import torch
 
-from fastpref._tools.bench import peers
+from fastpref._tools.bench import heads, measure, peers, yardstick
 from fastpref._tools.bench.results import Report
+from fastpref._tools.bench.work import JOBS, Work, make_batch
 from fastpref._tools.cli import main
 from tests.helpers import ROOT
 
-SMALL = ["--device=cpu", "--hidden=16", "--vocab=4096", "--rounds=1"]
+SMALL = ["--device=cpu", "--hidden=16", "--vocab=4096", "--dtype=float32"]
+STORED = ROOT / "tests" / "stored"
+CPU = torch.device("cpu")
 
 
-def test_every_job_beside_peers(tmp_path, capsys):
-    jobs, saved = ["score", "dpo-frozen", "dpo", "rlpr", "reward"], tmp_path / "results.json"
-    options = ["--tokens=64", "--scored=0.5", "--workspace-mib=0.5", "--peers", "plain", "trl", "verl"]
-    assert main(["bench", *jobs, *SMALL, *options, "--json", str(saved), "--plot", str(tmp_path / "bars.png")]) == 0
-    rows = {(row.case["job"], row.contender): row for row in Report.load(saved).rows}
-    assert len(rows) == 5 * 4
+@pytest.fixture(autouse=True)
+def _short_samples(monkeypatch):
+    monkeypatch.setattr(measure, "_SAMPLE_SECONDS", 1e-3)
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def rows(*arguments):
+        assert main(["bench", *map(str, arguments), *SMALL, "--json", str(tmp_path / "results.json")]) == 0
+        return Report.load(tmp_path / "results.json").rows
+
+    return rows
+
+
+def plain_job(work):
+    return peers.PEERS["plain"](work, CPU)[""]
+
+
+@pytest.mark.slow
+def test_every_job_beside_peers(bench, tmp_path, capsys):
+    options = ["--tokens=64", "--scored=0.5", "--workspace-mib=0.5", "--rounds=1", "--peers", "plain", "trl", "verl"]
+    rows = {(row.case["job"], row.contender): row for row in bench(*JOBS, *options, "--plot", tmp_path / "bars.png")}
+    assert len(rows) == len(JOBS) * 4
     assert rows["dpo", "verl"].status in ("missing", "unsupported")
     assert all(rows["dpo", name].gradient_error < 1e-4 for name in ("fastpref", "plain", "trl"))
+    assert all(rows[job, name].value_error < 1e-4 for job in JOBS for name in ("fastpref", "plain"))
     assert 0 < rows["dpo", "fastpref"].memory_mib < 0.7 < 1 <= rows["dpo", "plain"].memory_mib
     assert (tmp_path / "bars.png").stat().st_size > 0
     table = capsys.readouterr().out.split("score:")[1]
-    main(["bench", "--show", str(saved)])
+    main(["bench", "--show", str(tmp_path / "results.json")])
     assert table.split() == capsys.readouterr().out.split("score:")[1].split()
 
 
-def test_a_sweep_goes_on_past_peers_that_fail(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_sweep_goes_on_past_peers_that_fail(bench, tmp_path, monkeypatch):
     def exhausted(batch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     for name, job in {"liger": lambda batch: 1 / 0, "cce": exhausted, "verl": lambda batch: 0.0 * batch.labels}.items():
-        monkeypatch.setitem(peers.CONTENDERS, name, lambda work, device, job=job: {"": job})
-    outputs = ["--json", str(tmp_path / "sweep.json"), "--plot", str(tmp_path / "lines.svg")]
-    assert (
-        main(["bench", "score", *SMALL, *outputs, "--tokens", "8", "16", "32", "--peers", "liger", "cce", "verl"]) == 0
+        monkeypatch.setitem(peers.PEERS, name, lambda work, device, job=job: {"": job})
+    rows = bench("score", "--plot", tmp_path / "lines.svg", "--tokens", 8, 16, 32, "--peers", "liger", "cce", "verl")
+    assert [row.status for row in rows] == ["ok", "failed", "out of memory", "wrong"] * 3
+
+
+def test_a_way_that_failed_is_shown_beside_the_winner(bench, monkeypatch, capsys):
+    monkeypatch.setitem(
+        peers.PEERS, "liger", lambda work, device: {"fast": lambda batch: 1 / 0, "slow": plain_job(work)}
     )
-    assert [row.status for row in Report.load(tmp_path / "sweep.json").rows] == [
-        "ok",
-        "failed",
-        "out of memory",
-        "wrong",
-    ] * 3
+    assert bench("score", "--tokens=8", "--rounds=1", "--peers", "liger")[1].status == "ok"
+    assert "slow; fast failed: ZeroDivisionError" in capsys.readouterr().out
 
 
+def test_results_name_the_processor_and_each_backend(bench, capsys):
+    rows = bench("score", "--tokens=8", "--rounds=1", "--backend", "auto", "torch", "--peers")
+    assert [(row.contender, row.note) for row in rows] == [
+        ("fastpref", "torch backend"),
+        ("fastpref torch", "torch backend"),
+    ]
+    assert f"threads ({torch.backends.cpu.get_cpu_capability()}" in capsys.readouterr().out
+
+
+def test_a_cpu_runs_a_real_head_in_both_dtypes_by_default(monkeypatch):
+    works = []
+    monkeypatch.setattr(heads, "compare", lambda work, *others: works.append(work) or [])
+    main(["bench", "--device=cpu"])
+    assert {(work.hidden_size, work.vocab_size, work.tokens) for work in works} == {(576, 49_152, 1024)}
+    assert [work.dtype for work in works] == ["bfloat16"] * 3 + ["float32"] * 3
+
+
+def test_a_peer_with_slow_matmuls_never_runs_in_full(bench, monkeypatch):
+    sizes = []
+    monkeypatch.setitem(
+        peers.PEERS, "trl", lambda work, device: {"": lambda b: sizes.append(len(b.weight)) or plain_job(work)(b)}
+    )
+    monkeypatch.setattr(measure, "matmul_seconds", lambda call, real=measure.matmul_seconds: (real(call) > 0) * 1.5)
+    row = bench("dpo", "--tokens=8", "--rounds=1", "--peers", "trl")[1]
+    assert (row.verdict, sizes) == ("cut short: its matmuls alone would take about 96 s", [64])
+
+
+@pytest.mark.slow
+def test_a_slow_peer_is_called_once_unless_rounds_are_asked_for(bench, monkeypatch):
+    def slow(batch):
+        if len(batch.weight) == 4096:
+            time.sleep(0.5)
+        return plain_job(Work("score", 16, 4096, 8))(batch)
+
+    monkeypatch.setitem(peers.PEERS, "trl", lambda work, device: {"": slow})
+    monkeypatch.setattr(heads, "_SLOW_SECONDS", 0.4)
+    monkeypatch.setattr(measure, "matmul_seconds", lambda call: 0)
+    own, peer = bench("score", "--tokens=8", "--peers", "trl")
+    assert (len(own.seconds), len(peer.seconds), peer.note) == (9, 1, "cut short after one call")
+    assert len(bench("score", "--tokens=8", "--rounds=2", "--peers", "trl")[1].seconds) == 2
+
+
+@pytest.mark.parametrize("faster", [torch.bfloat16, torch.float32])
+def test_g_takes_the_faster_dtype_and_reuses_its_output(monkeypatch, faster):
+    monkeypatch.setattr(measure, "seconds", lambda call, device: 1 + (call()[0].dtype != faster))
+    call = yardstick.matmul(make_batch(Work("score", 16, 300, 8, scored=0.5), CPU))
+    (first,), (second,) = call(), call()
+    assert (first.dtype, first.shape, first.data_ptr()) == (faster, (8, 300), second.data_ptr())
+
+
+@pytest.mark.slow
 def test_the_whole_step(tmp_path, monkeypatch):
     monkeypatch.setattr("fastpref._tools.bench.step._EQUAL", (3, 5, 5))
     options = ["--device=cpu", "--lengths=equal", "--pairs=2", "--rounds=1", "--json", str(tmp_path / "step.json")]
@@ -53,6 +129,39 @@ def test_the_whole_step(tmp_path, monkeypatch):
     assert all(row.gradient_error < 1e-4 for row in rows if row.contender != "trl")
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "docs" / "results").glob("*.json")), ids=lambda path: path.name)
-def test_stored_results_open(path):
+@pytest.mark.parametrize(
+    "path",
+    [*sorted(STORED.glob("bench_*.json")), *sorted(ROOT.glob("docs/results/*.json"))],
+    ids=lambda path: path.name,
+)
+def test_stored_results_open_whole(path, tmp_path):
     assert main(["bench", "--show", str(path)]) == 0
+    Report.load(path).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(path.read_bytes())
+
+
+@pytest.mark.slow
+def test_a_stored_sweep_is_drawn(tmp_path):
+    assert main(["bench", "--show", str(STORED / "bench_tokens_1.json"), "--plot", str(tmp_path / "lines.svg")]) == 0
+    assert "H=256" in (tmp_path / "lines.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("report", "row"),
+    [
+        *(({"environment": value}, {}) for value in ({}, [], None, {"device": 1, "torch": "2"})),
+        *(({"rows": value}, {}) for value in (None, [1], {"a": 1})),
+        *(({}, {"seconds": value}) for value in ([0], [-1], [], None, ["1"], [float("nan")], [10**400])),
+        *(({}, {"matmul_seconds": value}) for value in (0, "1")),
+        *(({}, {"case": value}) for value in ({}, None)),
+        ({}, {"memory_mib": None}),
+        ({"format_version": 99}, {}),
+    ],
+)
+def test_a_damaged_result_gets_a_message(tmp_path, capsys, report, row):
+    saved = json.loads((STORED / "bench_heads_1.json").read_bytes())
+    saved["rows"][0] |= row
+    (tmp_path / "damaged.json").write_text(json.dumps(saved | report))
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--show", str(tmp_path / "damaged.json")])
+    assert "is not a result" in capsys.readouterr().err

@@ -27,8 +27,8 @@ def run(job: Job, batch: Batch) -> Answer:
     return Answer(value.detach(), torch.autograd.grad(value, batch.leaves) if batch.leaves else ())
 
 
-def fused(work: Work) -> Job:
-    options: dict[str, Any] = {"softcap": work.softcap, "workspace_mib": work.workspace_mib}
+def fused(work: Work, backend: str = "auto") -> Job:
+    options: dict[str, Any] = {"softcap": work.softcap, "workspace_mib": work.workspace_mib, "backend": backend}
 
     def job(batch: Batch) -> Tensor:
         inputs = batch[:3]

@@ -2,18 +2,30 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastpref._engine import backends
 from fastpref._tools.bench.jobs import Job, composed, fused
 from fastpref._tools.bench.work import Batch, Work
 
+Contender = Callable[[Work, torch.device], dict[str, Job]]
 Scores = tuple[Tensor, Tensor | None]
 
 
 class Unsupported(Exception):
     """A contender does not offer this job, or not on this device."""
+
+
+def ours(backend: str, work: Work, device: torch.device) -> dict[str, Job]:
+    """fastpref's one way, named after the backend that runs. Loading that also builds it, outside the timed calls."""
+    if work.job == "reward":
+        return {"": fused(work)}
+    multiply_adds = work.tokens * work.vocab_size * work.hidden_size
+    module: Any = backends.load(backend, device, getattr(torch, work.dtype), multiply_adds)
+    return {module.__name__.rpartition(".")[2].replace("_", " "): fused(work, backend)}
 
 
 def _full_logits(softcap: float | None, hidden: Tensor, weight: Tensor, labels: Tensor, entropy: bool) -> Scores:
@@ -52,7 +64,7 @@ def _trl(work: Work, device: torch.device) -> dict[str, Job]:
         return ChunkedLogProbFunction.apply(hidden, weight, None, labels, 1.0, chunk, work.softcap, 1.0, outputs)[:2]
 
     sizes = (32_768, 65_536) if device.type == "cuda" else (512, 2048, 32_768)  # its trainers use 32,768
-    chunks = sorted({min(size, work.vocabulary) for size in sizes})
+    chunks = sorted({min(size, work.vocab_size) for size in sizes})
     return {f"chunks of {chunk}": composed(work, partial(scorer, chunk)) for chunk in chunks}
 
 
@@ -120,8 +132,7 @@ def _require(
         raise Unsupported("has no entropy")
 
 
-CONTENDERS: dict[str, Callable[[Work, torch.device], dict[str, Job]]] = {
-    "fastpref": lambda work, device: {"": fused(work)},
+PEERS: dict[str, Contender] = {
     "plain": _plain,
     "compile": _compiled,
     "trl": _trl,

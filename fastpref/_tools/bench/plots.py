@@ -10,7 +10,17 @@ from fastpref._tools.bench.results import Report, Row
 
 _SWEEPS = {"tokens": "scored tokens", "vocabulary": "vocabulary"}
 _OURS = "#d6481c"
-_COLOURS = {"plain": "0.55", "compile": "C0", "trl": "C2", "liger": "C4", "cce": "C5", "verl": "C9", "torch-lce": "C8"}
+_COLOURS = {
+    "fastpref torch": "C1",
+    "quack": "C6",
+    "plain": "0.55",
+    "compile": "C0",
+    "trl": "C2",
+    "liger": "C4",
+    "cce": "C5",
+    "verl": "C9",
+    "torch-lce": "C8",
+}
 
 
 def draw(report: Report, path: Path) -> None:
@@ -23,7 +33,8 @@ def draw(report: Report, path: Path) -> None:
     for row in rows:
         panels[tuple(value for key, value in row.case.items() if key != swept)].append(row)
     figure = Figure(figsize=(10, 0.4 + (3 if swept else 2.2) * len(panels)), layout="constrained")
-    figure.suptitle(f"{report.environment['device']}, torch {report.environment['torch']}", fontsize=10)
+    machine = ", ".join(str(report.environment[key]) for key in ("device", "instructions") if key in report.environment)
+    figure.suptitle(f"{machine}, torch {report.environment['torch']}", fontsize=10)
     for (time, memory), own in zip(figure.subplots(len(panels), 2, squeeze=False), panels.values(), strict=True):
         if swept:
             _lines(time, memory, own, swept)
@@ -38,7 +49,8 @@ def _time(row: Row) -> float:
 
 def _labels(row: Row) -> tuple[str, str]:
     memory = "peak MiB" if row.case["job"] == "step" else "extra MiB"
-    return "time over one head matmul (G)" if row.matmul_seconds else "milliseconds", memory
+    time = "time over one head matmul (G)" if row.matmul_seconds else "milliseconds"
+    return f"{time}; lower is better", f"{memory}; lower is better"
 
 
 def _bars(time: Any, memory: Any, rows: list[Row]) -> None:
@@ -59,5 +71,6 @@ def _lines(time: Any, memory: Any, rows: list[Row], swept: str) -> None:
         memory.plot([row.case[swept] for row in own], [max(row.memory_mib or 0, 1) for row in own], **style)
     time.set(xscale="log", xlabel=_SWEEPS[swept], ylabel=_labels(rows[0])[0], ylim=(0, None))
     memory.set(xscale="log", yscale="log", xlabel=_SWEEPS[swept], ylabel=_labels(rows[0])[1])
-    time.set_title(f"{rows[0].case['job']}, H={rows[0].case['depth']}", fontsize=9, loc="left")
+    case = rows[0].case
+    time.set_title(f"{case['job']}, H={case.get('depth')}, {case.get('dtype')}", fontsize=9, loc="left")
     memory.legend(fontsize=8)

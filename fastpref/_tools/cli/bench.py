@@ -13,8 +13,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fastpref._common.checks import check_number
+from fastpref._engine import backends
 from fastpref._tools.bench import heads, measure
-from fastpref._tools.bench.peers import CONTENDERS
+from fastpref._tools.bench.peers import PEERS, Contender, ours
 from fastpref._tools.bench.results import Report, Row, table
 from fastpref._tools.bench.work import HEADS, JOBS, Work
 from fastpref._tools.cli.arguments import add_device, count, output_file
@@ -22,12 +23,13 @@ from fastpref._tools.environment import describe
 from fastpref._tools.verify.cases import DTYPES
 
 Case = Callable[[Callable[[str], object]], list[Row]]
-_HEAD_FLAGS = ("head", "hidden", "vocab", "tokens", "scored", "statistics", "softcap", "workspace_mib", "peers")
+_WORK_FLAGS = ("scored", "statistics", "softcap", "workspace_mib")
+_HEAD_FLAGS = ("head", "hidden", "vocab", "tokens", *_WORK_FLAGS, "backend", "peers")
 _STEP_FLAGS = ("model", "training", "lengths", "pairs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    jobs = "; ".join(f"{name}: {summary}" for name, summary in JOBS.items())
+    jobs = "; ".join(f"{name}: {kind.summary}" for name, kind in JOBS.items())
     parser.add_argument(
         "jobs",
         nargs="*",
@@ -35,14 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{jobs}; step: TRL's whole DPO step, stock and patched (default: the first three)",
     )
     add_device(parser)
-    parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
-    parser.add_argument("--rounds", type=count, help="timed samples of each contender (default: 9, or 3 for step)")
+    parser.add_argument(
+        "--dtype",
+        action="append",
+        choices=DTYPES,
+        help="may be repeated (default: bfloat16 on a GPU; on a CPU, bfloat16 and float32, or float32 for step)",
+    )
+    parser.add_argument(
+        "--rounds",
+        type=count,
+        help="timed samples of each contender, slow ones too (default: 2 to 9, as fit in 12 s; 3 for step)",
+    )
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the results, after each case")
     parser.add_argument("--plot", type=output_file, metavar="FILE", help="draw them, as .png, .svg or .pdf")
     parser.add_argument("--show", type=Path, metavar="FILE", help="print and plot saved results instead of measuring")
 
     head = parser.add_argument_group("head jobs", "Several values make a sweep.")
-    head.add_argument("--head", nargs="+", choices=HEADS, help="H and V (default: 1B on a GPU, small on a CPU)")
+    head.add_argument("--head", nargs="+", choices=HEADS, help="H and V (default: 1B on a GPU, 135M on a CPU)")
     head.add_argument("--hidden", type=count, metavar="H", help="in place of the head's")
     head.add_argument("--vocab", nargs="+", type=count, metavar="V", help="in place of the head's")
     head.add_argument("--tokens", nargs="+", type=count, help="scored (default: 8192 on a GPU, 1024 on a CPU)")
@@ -50,7 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     head.add_argument("--statistics", action="store_true", default=None, help="also compute the entropy, for logging")
     head.add_argument("--softcap", type=float, help="cap the logits, as Gemma 2 does with 30")
     head.add_argument("--workspace-mib", type=float, metavar="MIB", help="fastpref's (default: 640)")
-    head.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], help="default: all")
+    head.add_argument("--backend", nargs="+", choices=backends.NAMES, help="fastpref's, side by side (default: auto)")
+    head.add_argument("--peers", nargs="*", choices=PEERS, help="default: all")
 
     step = parser.add_argument_group("the step job")
     step.add_argument("--model", choices=("1B", "small"), help="a random Llama (default: 1B on a GPU, small on a CPU)")
@@ -79,7 +91,7 @@ def _show(args: argparse.Namespace) -> Report:
     if args.jobs or args.json:
         raise ValueError("--show measures nothing, so it takes no JOB and no --json")
     report = Report.load(args.show)
-    print(f"{report.command}\n{_heading(report)}\n{table(report.rows)}")
+    print(report)
     return report
 
 
@@ -92,11 +104,10 @@ def _measure(args: argparse.Namespace) -> Report:
     for flags, used in ((_HEAD_FLAGS, set(jobs) != {"step"}), (_STEP_FLAGS, "step" in jobs)):
         if given := [flag for flag in flags if getattr(args, flag) is not None and not used]:
             raise ValueError(f"--{given[0].replace('_', '-')} does not apply to {', '.join(jobs)}")
-    args.dtype = args.dtype or ("bfloat16" if args.device.type == "cuda" else "float32")
     cases = _head_cases(args, [job for job in jobs if job != "step"]) + (_step_cases(args) if "step" in jobs else [])
 
     report = Report(shlex.join(["fastpref", *sys.argv[1:]]), describe(args.device))
-    print(_heading(report))
+    print(report.heading)
     with tqdm(cases, unit="case", leave=False, disable=None) as progress:
         for case in progress:
             report.rows += (rows := case(progress.set_postfix_str))
@@ -106,30 +117,33 @@ def _measure(args: argparse.Namespace) -> Report:
     return report
 
 
-def _heading(report: Report) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in report.environment.items() if name != "device")
-    backend = " (fastpref's torch backend)" if "CPU" in report.environment["device"] else ""
-    return f"{report.environment['device']}{backend}; {versions}\n"
+def _contenders(args: argparse.Namespace) -> dict[str, Contender]:
+    """fastpref on each backend that was asked for, and then the peers."""
+    first, *others = dict.fromkeys(args.backend or ["auto"])
+    if "triton" in (first, *others) and args.device.type != "cuda":
+        raise ValueError("--backend triton needs a GPU: on a CPU it would time Triton's interpreter")
+    own: dict[str, Contender] = {"fastpref": partial(ours, first)}
+    own |= {f"fastpref {name}": partial(ours, name) for name in others}
+    return own | {name: PEERS[name] for name in (PEERS if args.peers is None else args.peers)}
 
 
 def _head_cases(args: argparse.Namespace, jobs: list[str]) -> list[Case]:
     on_gpu = args.device.type == "cuda"
-    options = {name: getattr(args, name) for name in ("scored", "statistics", "softcap", "workspace_mib")}
-    options = {name: value for name, value in options.items() if value is not None}
+    options = {name: getattr(args, name) for name in _WORK_FLAGS if getattr(args, name) is not None}
     check_number("--scored", options.get("scored", 1), least=0.001, most=1)
     check_number("--softcap", options.get("softcap", 1), above=0)
     check_number("--workspace-mib", options.get("workspace_mib", 1), above=0)
-    names = list(CONTENDERS) if args.peers is None else list(dict.fromkeys(["fastpref", *args.peers]))
+    contenders, dtypes = _contenders(args), args.dtype or (["bfloat16"] if on_gpu else ["bfloat16", "float32"])
     cases: list[Case] = []
-    for head, job in product(args.head or ["1B" if on_gpu else "small"], jobs):
-        for vocabulary, tokens in product(args.vocab or HEADS[head][1:], args.tokens or [8192 if on_gpu else 1024]):
-            work = Work(job, args.hidden or HEADS[head][0], vocabulary, tokens, args.dtype, **options)
-            if tokens < work.rows or vocabulary < 2:
+    for head, dtype, job in product(args.head or ["1B" if on_gpu else "135M"], dtypes, jobs):
+        for vocab_size, tokens in product(args.vocab or HEADS[head][1:], args.tokens or [8192 if on_gpu else 1024]):
+            work = Work(job, args.hidden or HEADS[head][0], vocab_size, tokens, dtype, **options)
+            if tokens < work.rows or vocab_size < 2:
                 raise ValueError(
-                    f"a job needs at least {work.rows} tokens and 2 classes, got {tokens} and {vocabulary}"
+                    f"a job needs at least {work.rows} tokens and 2 classes, got {tokens} and {vocab_size}"
                 )
             _check_room(work.title, work.least_bytes, args)
-            cases.append(partial(heads.compare, work, names, args.device, args.rounds or 9))
+            cases.append(partial(heads.compare, work, contenders, args.device, args.rounds))
     return cases
 
 
@@ -138,8 +152,11 @@ def _step_cases(args: argparse.Namespace) -> list[Case]:
 
     model = args.model or ("1B" if args.device.type == "cuda" else "small")
     cases: list[Case] = []
-    for lengths, training in product(args.lengths or ["ultrafeedback"], args.training or ["full", "lora"]):
-        work = step.Step(model, training, lengths, args.pairs or 8, args.dtype)
+    dtypes = args.dtype or ["bfloat16" if args.device.type == "cuda" else "float32"]
+    for dtype, lengths, training in product(
+        dtypes, args.lengths or ["ultrafeedback"], args.training or ["full", "lora"]
+    ):
+        work = step.Step(model, training, lengths, args.pairs or 8, dtype)
         _check_room(work.title, work.least_bytes, args)
         cases.append(partial(step.compare, work, args.device, args.rounds or 3))
     return cases
