@@ -18,11 +18,11 @@ from fastpref._tools.environment import describe
 def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     head, length, dtype = ("1B", 1024, torch.bfloat16) if device.type == "cuda" else ("small", 128, torch.float32)
-    depth, vocabulary = HEADS[head]
-    config = transformers.LlamaConfig(hidden_size=depth, vocab_size=vocabulary, num_hidden_layers=0)
+    hidden_size, vocab_size = HEADS[head]
+    config = transformers.LlamaConfig(hidden_size=hidden_size, vocab_size=vocab_size, num_hidden_layers=0)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        ids = torch.randint(vocabulary, (8, length))
+        ids = torch.randint(vocab_size, (8, length))
     shifted = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
 
     def logprobs(adapter: bool) -> torch.Tensor:
@@ -35,7 +35,7 @@ def main() -> None:
         return torch.autograd.grad(logprobs(adapter).sum(), list(model.parameters()))
 
     torch.testing.assert_close(step(True), step(False))
-    print(f"{describe(device)['device']}: H={depth}, V={vocabulary}, {ids.numel()} tokens, {dtype}")
+    print(f"{describe(device)['device']}: H={hidden_size}, V={vocab_size}, {ids.numel()} tokens, {dtype}")
     for name, call in {"score": torch.no_grad()(logprobs), "forward and backward": step}.items():
         samples = interleaved({adapter: partial(call, adapter) for adapter in (False, True)}, device, 31)
         bare, wrapped = median(samples[False]), median(samples[True])

@@ -12,10 +12,12 @@ from statistics import geometric_mean, median
 import torch
 from triton.runtime.errors import OutOfResources
 
-from fastpref._engine.head import Head, padded
+from fastpref._engine.backends.triton_backend import LAYOUT
+from fastpref._engine.head import padded
 from fastpref._tools.bench.measure import interleaved
 from fastpref._tools.bench.work import HEADS
 from fastpref.kernels.label_logits import start_state
+from fastpref.kernels.operands import Operands
 from fastpref.kernels.scan import scan
 from fastpref.kernels.settings import Tile, Tiles, chip_of
 
@@ -31,16 +33,16 @@ SINGLE = [Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 8, 3), Tile(128, 64, 32, 4
 CUDA = torch.device("cuda")
 
 
-def time_tiles(kind: str, hidden_size: int, vocabulary: int, tokens: int, rounds: int) -> dict[Tile, float]:
+def time_tiles(kind: str, hidden_size: int, vocab_size: int, tokens: int, rounds: int) -> dict[Tile, float]:
     """Each tile that fits this chip, with its time over cuBLAS's for the same product."""
     dtype = torch.float32 if kind == "float32" else torch.bfloat16
     hidden = torch.randn(tokens, hidden_size, dtype=dtype, device=CUDA)
-    weight = torch.randn(vocabulary, hidden_size, dtype=dtype, device=CUDA) * 3 / hidden_size**0.5
-    head, labels = Head(weight, None, 1.0, None, 1.0), torch.randint(vocabulary, (tokens,), device=CUDA)
-    state, e = start_state(head, hidden, labels), hidden.new_empty(tokens, padded(vocabulary))
-    calls: dict[Tile | None, Callable[[], object]] = {None: partial(torch.mm, hidden, weight.T, out=e[:, :vocabulary])}
+    weight = torch.randn(vocab_size, hidden_size, dtype=dtype, device=CUDA) * 3 / hidden_size**0.5
+    operands = Operands(hidden, torch.randint(vocab_size, (tokens,), device=CUDA), weight)
+    state, e = start_state(operands, LAYOUT), hidden.new_empty(tokens, padded(vocab_size))
+    calls: dict[Tile | None, Callable[[], object]] = {None: partial(torch.mm, hidden, weight.T, out=e[:, :vocab_size])}
     for tile in SINGLE if kind == "float32" else HALF:
-        call = partial(scan, head, hidden, labels, state, None if kind == "summing" else e, tile, stats=False)
+        call = partial(scan, operands, state, LAYOUT, None if kind == "summing" else e, tile, stats=False)
         try:
             call()
         except OutOfResources:

@@ -1,8 +1,8 @@
 """Start each token's state with its label's raw logit.
 
 One program multiplies BLOCK_M hidden states by their labels' weight rows and keeps the diagonal. A plain dot product
-would be less work, but tensor cores round differently from it, always in the same direction: against the other logits
-that bias adds up over a sequence. Reads 2 × n × H elements, and writes the state.
+would be less work, but tensor cores round differently from it, always in the same direction. The label's logit
+would be biased against the others, and that adds up over a sequence. Reads 2 × n × H elements, and writes the state.
 """
 
 import torch
@@ -10,13 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref._engine.head import Head
-from fastpref.kernels.fields import FIELDS, LABEL, ROW_MAX, SHIFT
 from fastpref.kernels.logits import VARYING, first_product
 from fastpref.kernels.numerics import MASKED, multiply, tanh
+from fastpref.kernels.operands import Operands, StateLayout
 from fastpref.kernels.settings import chip_of
 
-_BLOCK_M = 64  # the fewest for which Hopper uses the same instruction as in the scan
+_BLOCK_M = 64  # the fewest rows for which Hopper uses the same matmul instruction as in the scan
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["labels"])
@@ -30,9 +29,10 @@ def _label_logits(
     vocab_size: tl.tensor,
     start: tl.tensor,
     hidden_size: tl.tensor,
-    column_stride: tl.tensor,
-    depth_stride: tl.tensor,
+    stride_v: tl.tensor,
+    stride_h: tl.tensor,
     tanh_scale: tl.tensor,
+    STATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -46,34 +46,38 @@ def _label_logits(
         k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
         wanted = here[:, None] & (k < hidden_size)
         h = tl.load(hidden + rows[:, None] * hidden_size + k, wanted, 0.0)
-        w = tl.load(weight + columns[:, None] * column_stride + k.to(tl.int64) * depth_stride, wanted, 0.0)
+        w = tl.load(weight + columns[:, None] * stride_v + k.to(tl.int64) * stride_h, wanted, 0.0)
         product = multiply(h, w, product, PRECISION)
     diagonal = tl.sum(tl.where(lanes[:, None] == lanes[None, :], product, 0.0), 1)
     label = (diagonal if tanh_scale is None else tanh(diagonal * tanh_scale))[:, None]
 
-    field = tl.arange(0, FIELDS)[None, :]
-    fresh = tl.where((field == LABEL) | (field == SHIFT), label, tl.where(field == ROW_MAX, MASKED, 0.0))
-    tl.store(state + rows[:, None] * FIELDS + field, fresh, rows[:, None] < n)
+    field = tl.arange(0, STATE.size)[None, :]
+    fresh = tl.where(
+        (field == STATE.label) | (field == STATE.shift), label, tl.where(field == STATE.row_max, MASKED, 0.0)
+    )
+    tl.store(state + rows[:, None] * STATE.size + field, fresh, rows[:, None] < n)
 
 
-def start_state(head: Head, hidden: Tensor, labels: Tensor) -> Tensor:
+def start_state(operands: Operands, layout: StateLayout) -> Tensor:
     """A new state. A label outside this part of the head gets the raw logit 0."""
+    hidden = operands.hidden
     chip, (n, hidden_size) = chip_of(hidden.device), hidden.shape
     tile = chip.tile(hidden.dtype, storing=False)
-    state = hidden.new_empty((n, FIELDS.value), dtype=torch.float32)
+    state = hidden.new_empty((n, layout.size), dtype=torch.float32)
     _label_logits[(-(-n // _BLOCK_M),)](
         hidden=hidden,
-        weight=head.weight,
-        bias=head.bias,
-        labels=labels,
+        weight=operands.weight,
+        bias=operands.bias,
+        labels=operands.labels,
         state=state,
         n=n,
-        vocab_size=head.vocab_size,
-        start=head.start,
+        vocab_size=operands.weight.shape[0],
+        start=operands.start,
         hidden_size=hidden_size,
-        column_stride=head.weight.stride(0),
-        depth_stride=head.weight.stride(1),
-        tanh_scale=head.tanh_scale,
+        stride_v=operands.weight.stride(0),
+        stride_h=operands.weight.stride(1),
+        tanh_scale=operands.tanh_scale,
+        STATE=layout,
         BLOCK_M=_BLOCK_M,
         BLOCK_K=tile.block_k,
         PRECISION=chip.precision,

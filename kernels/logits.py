@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastpref._engine.head import Head
 from fastpref.kernels.numerics import multiply, narrow, tanh
+from fastpref.kernels.operands import Operands
 from fastpref.kernels.settings import Tile, chip_of
 
 VARYING = ("n", "vocab_size", "start")
@@ -40,8 +40,8 @@ def raw_tile(
     n: tl.tensor,
     vocab_size: tl.tensor,
     hidden_size: tl.tensor,
-    column_stride: tl.tensor,
-    depth_stride: tl.tensor,
+    stride_v: tl.tensor,
+    stride_h: tl.tensor,
     tanh_scale: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -59,7 +59,7 @@ def raw_tile(
             rows = (row + tl.arange(0, BLOCK_M))[:, None]
             columns, k = own[:, None], (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
             h = tl.load(hidden + rows.to(tl.int64) * hidden_size + k, (rows < n) & (k < hidden_size), 0.0)
-            offsets = columns.to(tl.int64) * column_stride + k.to(tl.int64) * depth_stride
+            offsets = columns.to(tl.int64) * stride_v + k.to(tl.int64) * stride_h
             w = tl.load(weight + offsets, (columns < vocab_size) & (k < hidden_size), 0.0)
         product = multiply(h, w, product, PRECISION)
     return product if tanh_scale is None else tanh(product * tanh_scale)
@@ -67,7 +67,7 @@ def raw_tile(
 
 @triton.jit
 def first_product(bias: tl.tensor, columns: tl.tensor, exists: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
-    """The accumulator starts at the bias. Added afterwards, the bias would need registers beside a full tile."""
+    """The accumulator starts at the bias. Adding the bias afterwards would need registers beside a full tile."""
     product = tl.zeros((BLOCK_M, columns.shape[0]), tl.float32)
     if bias is not None:
         product += tl.load(bias + columns, exists, 0.0)[None, :]
@@ -93,30 +93,31 @@ def store_tile(
         tl.store(out + rows.to(tl.int64) * out_stride + columns, narrow(values, out.dtype.element_ty), rows < n)
 
 
-def tiling(head: Head, hidden: Tensor, out: Tensor | None, tile: Tile) -> tuple[tuple[int], dict[str, Any]]:
-    """The grid and the arguments that both kernels take. `hidden` is contiguous."""
-    chip, weight = chip_of(hidden.device), head.weight
-    n, hidden_size = hidden.shape
+def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid and the arguments that both kernels take."""
+    hidden, weight = operands.hidden, operands.weight
+    chip, n, (vocab_size, hidden_size) = chip_of(hidden.device), hidden.shape[0], weight.shape
     tma = chip.has_tma and _is_aligned(hidden) and _is_aligned(weight)
 
-    def operand(tensor: Tensor, *block: int) -> Any:
+    def tiled(tensor: Tensor, *block: int) -> Any:
         return TensorDescriptor.from_tensor(tensor, list(block)) if tma else tensor
 
-    tiles = -(-n // tile.block_m) * -(-head.vocab_size // tile.block_n)
+    tiles = -(-n // tile.block_m) * -(-vocab_size // tile.block_n)
     return (min(tiles, chip.multiprocessors),), {
-        "hidden": operand(hidden, tile.block_m, tile.block_k),
-        "weight": operand(weight, tile.block_n, tile.block_k),
-        "bias": head.bias,
-        "out": None if out is None else operand(out, tile.block_m, tile.block_n),
+        "hidden": tiled(hidden, tile.block_m, tile.block_k),
+        "weight": tiled(weight, tile.block_n, tile.block_k),
+        "bias": operands.bias,
+        "out": None if out is None else tiled(out, tile.block_m, tile.block_n),
+        "labels": operands.labels,
         "n": n,
-        "vocab_size": head.vocab_size,
-        "start": head.start,
+        "vocab_size": vocab_size,
+        "start": operands.start,
         "hidden_size": hidden_size,
-        "column_stride": weight.stride(0),
-        "depth_stride": weight.stride(1),
+        "stride_v": weight.stride(0),
+        "stride_h": weight.stride(1),
         "out_stride": 0 if out is None else out.stride(0),
-        "out_scale": head.out_scale,
-        "tanh_scale": head.tanh_scale,
+        "out_scale": operands.out_scale,
+        "tanh_scale": operands.tanh_scale,
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
         "BLOCK_K": tile.block_k,

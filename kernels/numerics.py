@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from fastpref.kernels import settings
-from fastpref.kernels.fields import HEADROOM
 
 _INTERPRETED = tl.constexpr(settings.INTERPRETED)
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -15,7 +14,7 @@ MASKED = tl.constexpr(-1e30)
 @triton.jit
 def multiply(hidden: tl.tensor, weight: tl.tensor, product: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`product + hidden @ weight.T`, in float32."""
-    if _INTERPRETED:  # it has no bfloat16 arithmetic
+    if _INTERPRETED:  # the interpreter has no bfloat16 arithmetic
         hidden, weight = hidden.to(tl.float32), weight.to(tl.float32)
     return tl.dot(hidden, weight.T, product, input_precision=PRECISION)
 
@@ -23,7 +22,7 @@ def multiply(hidden: tl.tensor, weight: tl.tensor, product: tl.tensor, PRECISION
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest value of `DTYPE`."""
-    if _INTERPRETED and tl.bfloat16 == DTYPE:  # it truncates, so round the bits first
+    if _INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter truncates, so round the bits first
         bits = x.to(tl.uint32, bitcast=True)
         x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
     return x.to(DTYPE)
@@ -31,17 +30,17 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """A rational minimax fit, within 1.3e-8 before rounding. The hardware's 5e-4 would move a logit by 0.015."""
+    """A rational minimax fit, within 1.3e-8 before rounding. The tanh instruction's 5e-4 is 0.015 in a logit."""
     x = tl.clamp(x, -8.5, 8.5, propagate_nan=tl.PropagateNan.ALL)
     s = x * x
-    above = (((1.43330313e-08 * s + 2.12993896e-05) * s + 0.00353707888) * s + 0.134158597) * s + 1.0
-    below = (((8.17189115e-07 * s + 0.000335377291) * s + 0.0260344923) * s + 0.46749186) * s + 1.0
-    root = tl.rsqrt(below)  # one instruction, where a division guards its range with five
-    # A last multiplication would be fused into each use of the result, and both its factors would hold registers.
-    return tl.fma(x * above * root, root, 0.0)
+    numerator = (((1.43330313e-08 * s + 2.12993896e-05) * s + 0.00353707888) * s + 0.134158597) * s + 1.0
+    denominator = (((8.17189115e-07 * s + 0.000335377291) * s + 0.0260344923) * s + 0.46749186) * s + 1.0
+    root = tl.rsqrt(denominator)  # one instruction; a division needs five, as it guards its range
+    # An fma, because the compiler would merge a plain product into each later use and keep both factors in registers.
+    return tl.fma(x * numerator * root, root, 0.0)
 
 
 @triton.jit
-def shift_for(label: tl.tensor, row_max: tl.tensor, out_scale: tl.tensor) -> tl.tensor:
+def shift_for(label: tl.tensor, row_max: tl.tensor, out_scale: tl.tensor, HEADROOM: tl.constexpr) -> tl.tensor:
     """The raw logit that exponentials are taken against: the label's, unless they would grow too large."""
     return tl.where((row_max - label) * out_scale > HEADROOM, row_max, label)

@@ -1,7 +1,7 @@
 """Scale, round and scatter rows in one trip through memory: the only elementwise work around the gradient matmuls.
 
-One program moves BLOCK_M rows. In place, a factor of exactly 1 moves nothing, which spares the usual backward pass of a
-single-pass loss from reading its whole weight gradient.
+One program moves BLOCK_M rows. In place, a row whose factor is exactly 1 is neither read nor written. So the usual
+`loss.backward()` of a single-pass loss does not read its weight gradient again.
 """
 
 import triton

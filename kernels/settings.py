@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 
 class Tiles(NamedTuple):
     summing: Tile
-    storing: Tile  # the tile on its way out takes shared memory from the pipeline
+    storing: Tile  # staging the output tile leaves less shared memory for the pipeline
     float32: Tile
 
 
