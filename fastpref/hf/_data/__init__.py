@@ -1,0 +1,1 @@
+"""Data sets: reading their rows, and tokenizing preference pairs."""
