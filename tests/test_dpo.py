@@ -1,15 +1,19 @@
 """The DPO family against TRL's outputs, the original code's and the papers' formulas."""
 
+import itertools
 import math
+import typing
 
+import mpmath
 import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
 import fastpref
 from fastpref import reference
-from fastpref._losses.dpo import loss_names, reads
-from fastpref._losses.dpo_formulas import FORMULAS
+from fastpref._losses.dpo_formulas import FORMULAS, loss_names, reads
+from fastpref._losses.dpo_objective import DPOObjective
+from fastpref._losses.options import DPOOptions, LossType
 from tests.helpers import assert_gradient, assert_values, doubles, golden, problem
 
 GOLDEN = golden("dpo_trl")
@@ -176,3 +180,120 @@ def test_bad_options(options, message):
 def test_bad_references(options, message):
     with pytest.raises(ValueError, match=message):
         fastpref.linear_dpo_loss(*problem(2, 5), **options)
+
+
+def test_the_types_name_every_loss_and_option():
+    assert list(typing.get_args(LossType)) == list(FORMULAS)
+    defaults = fastpref.dpo_loss.__kwdefaults__
+    assert defaults.keys() == DPOOptions.__annotations__.keys()
+    assert defaults == DPOObjective.__init__.__kwdefaults__
+
+
+def step_of_pairs(names):
+    """Five pairs: their summed log-probs, any reference's, their lengths, and the options that `names` need."""
+    lengths = torch.tensor([[3, 9, 1, 4, 0], [5, 2, 7, 4, 1]])
+    logps, reference = -torch.rand(2, 2, 5, dtype=torch.float64) * lengths
+    options = {"loss_type": names, "label_smoothing": 0.1 if reads(names, "epsilon") else 0}
+    return logps.requires_grad_(), reference if reads(names, "reference") else reference[:0], lengths, options
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(
+    "names", [*([name] for name in FORMULAS if "aot" not in name), ["sigmoid", "sft"], ["ipo_norm", "cpo"]], ids=str
+)
+def test_micro_batches_add_up(names, reduction):
+    logps, ref, lengths, options = step_of_pairs(names)
+
+    def loss(rows, **counts):
+        sizes = {"chosen_lengths": lengths[0, rows], "rejected_lengths": lengths[1, rows]}
+        return fastpref.dpo_loss(*logps[:, rows], *ref[:, rows], reduction=reduction, **sizes, **counts, **options).loss
+
+    whole = loss(slice(5))
+    parts = sum(loss(rows, num_pairs=5, num_tokens=lengths[0].sum()) for rows in (slice(2), slice(2, 2), slice(2, 5)))
+    assert_values(parts, whole, 1e-12)
+    assert_gradient(*(torch.autograd.grad(total, logps)[0] for total in (parts, whole)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss_type": "aot"}, "sorts across all pairs"),
+        ({"loss_type": "cpo", "num_tokens": 9, "weights": torch.ones(2)}, "mean of all weights"),
+        ({"loss_type": "cpo"}, "pass num_tokens with num_pairs"),
+        ({"reduction": "none"}, "would ignore num_pairs"),
+    ],
+)
+def test_what_would_not_add_up_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        fastpref.dpo_loss(torch.zeros(2), torch.zeros(2), chosen_lengths=torch.ones(2), num_pairs=4, **options)
+
+
+def test_a_token_count_alone_is_reported():
+    with pytest.warns(UserWarning, match="Pass num_pairs too"):
+        fastpref.dpo_loss(torch.zeros(2), torch.zeros(2), loss_type="cpo", chosen_lengths=torch.ones(2), num_tokens=4)
+
+
+def exact_f_dpo(name, rate, chosen, rejected):
+    """The loss and its two derivatives, in a precision that has no largest number."""
+    e_c, e_r = mpmath.exp(rate * chosen), mpmath.exp(rate * rejected)
+    d = (e_c - e_r) / rate
+    sigmoid = mpmath.mpf(d < 0) if abs(d) > 1e5 else 1 / (1 + mpmath.exp(0.1 * d))  # σ(−z)
+    loss, slope = {
+        "sigmoid": (max(-0.1 * d, 0) if abs(d) > 1e5 else mpmath.log1p(mpmath.exp(-0.1 * d)), -0.1 * sigmoid),
+        "hinge": (max(1 - 0.1 * d, 0), -0.1 * (d < 10)),
+        "ipo": ((d - 5) ** 2, 2 * (d - 5)),
+    }[name]
+    return doubles([float(x) for x in (loss, slope * e_c, -slope * e_r)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["sigmoid", "hinge", "ipo"])
+@pytest.mark.parametrize(
+    ("rate", "options"),
+    [
+        (-1, {"f_divergence": "forward_kl"}),
+        (-0.5, {"f_divergence": "alpha_divergence"}),
+        (1, {"f_divergence": "alpha_divergence", "f_alpha": 2}),
+    ],
+    ids=str,
+)
+def test_an_exponential_divergence_is_right_or_says_that_it_overflows(rate, options, name, dtype):
+    ratios = [-5000, -900, -300, -200, -100, -90, -89.875, -44, -20, 0, 3, 90, 300, 5000]
+    for pair in itertools.product(ratios, repeat=2):
+        logps, expected = torch.tensor(pair, dtype=dtype)[:, None].requires_grad_(), exact_f_dpo(name, rate, *pair)
+        if expected.to(dtype).isfinite().all():
+            loss = fastpref.dpo_loss(*logps, loss_type=name, **options).loss
+            found = torch.cat([loss[None], torch.autograd.grad(loss, logps)[0][:, 0]])
+            torch.testing.assert_close(found, expected.to(dtype), rtol=1e-6, atol=1e-12)
+        else:
+            with pytest.raises(ValueError, match=f"pair 0 is too large for {dtype}"):
+                fastpref.dpo_loss(*logps, loss_type=name, **options)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMULAS if reads([name], "f") and "ipo" not in name])
+def test_a_well_ranked_pair_has_no_gradient_however_far_it_is(name):
+    logps, lengths = torch.tensor([[-20, -800, -1.0], [-100, -900, -math.inf]], requires_grad=True), torch.ones(3)
+    options = {"loss_type": name, "label_smoothing": 0.1 if name in ("exo_pair", "udpo") else 0}
+    sizes = {"chosen_lengths": lengths, "rejected_lengths": lengths}
+    losses = fastpref.dpo_loss(*logps, f_divergence="forward_kl", reduction="none", **sizes, **options).loss
+    assert_values(losses, torch.full((3,), -math.log(0.9) if name == "exo_pair" else 0.0))
+    assert not torch.autograd.grad(losses.sum(), logps)[0].any()
+
+
+@pytest.mark.slow
+def test_an_overflow_is_reported_when_compiled():
+    loss = torch.compile(fastpref.dpo_loss, fullgraph=True, backend="aot_eager")
+    well, badly = torch.tensor([[[-20.0], [-100]], [[-100.0], [-20]]], requires_grad=True)
+    assert loss(*well, f_divergence="forward_kl").loss == 0
+    with pytest.raises(ValueError, match="too large"):
+        loss(*badly, f_divergence="forward_kl")
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.bfloat16])
+def test_narrow_lengths_and_weights_neither_wrap_nor_round(dtype):
+    def loss(dtype):
+        lengths, weights = torch.tensor([[127, 126, 4], [1, 0, 3]]).to(dtype)
+        sizes = {"chosen_lengths": lengths, "rejected_lengths": lengths.flip(0), "weights": weights}
+        return fastpref.dpo_loss(-torch.full((3,), 90.0), -torch.full((3,), 70.0), loss_type="orpo", **sizes).loss
+
+    assert loss(dtype) == loss(torch.float32)

@@ -44,3 +44,11 @@ def test_the_last_token_is_found_by_the_mask_alone(dtype, shape, device):
 def test_bad_masks(mask, message):
     with pytest.raises(ValueError, match=message):
         fastpref.last_token_rewards(torch.ones(2, 2, 3), torch.ones(3), torch.tensor(mask))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float32])
+def test_micro_batches_add_up(dtype):
+    batch = torch.randn(5), torch.randn(5), torch.tensor([1, 0, 1, 1, 0]).to(dtype)
+    parts = zip(*(values.split(2) for values in batch), strict=True)
+    total = sum(fastpref.margin_ranking_loss(*part, center=0.1, num_pairs=5).loss for part in parts)
+    assert_values(total, fastpref.margin_ranking_loss(*batch[:2], batch[2].float(), center=0.1).loss, 1e-6)

@@ -8,6 +8,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import fastpref
+from fastpref._losses.options import RLPROptions
+from fastpref._losses.rlpr_objective import RLPRObjective
 from tests.helpers import assert_values, doubles, golden, problem
 
 GOLDEN = golden("rlpr_official")
@@ -67,6 +69,13 @@ def test_a_bad_filter_state_changes_nothing(change):
     with pytest.raises(ValueError, match="got"):
         (prompts := fastpref.StdFilter()).load_state_dict(STORED | change)
     assert prompts.state_dict() == fastpref.StdFilter().state_dict()
+
+
+def test_a_rollout_with_no_reward_is_left_out_of_the_deviation():
+    (prompts := fastpref.StdFilter()).load_state_dict(STORED)
+    rewards = doubles([[5, 5, math.nan, 5], [-1, math.nan, 0, 1], [3, math.nan, math.nan, math.nan], [math.nan] * 4])
+    assert prompts.keep(rewards, scored=~rewards.isnan()).tolist() == [False, True, False, False]
+    assert prompts.state_dict()["pending"] == [1, 2]
 
 
 def test_advantages():
@@ -134,16 +143,38 @@ def test_an_empty_row_spoils_no_other(aggregation):
     assert torch.autograd.grad(whole, logprobs)[0].isfinite().all()
 
 
-def test_micro_batches_add_up_under_a_global_count():
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"aggregation": "seq-mean-token-mean"}, {"aggregation": "seq-mean-token-sum", "max_tokens": 9}],
+    ids=str,
+)
+def test_micro_batches_add_up(options):
     hidden, weight, labels = problem(4, 6, ignored=0.4)
-    old, advantages, count = torch.full((4, 6), -8.0), torch.randn(4), (labels != -100).sum()
+    old, advantages = torch.full((4, 6), -8.0), torch.randn(4)
+    counts = {"num_tokens": (labels != -100).sum(), "num_sequences": 4}
 
-    def loss(rows, **options):
-        return fastpref.linear_rlpr_loss(
-            hidden[rows], weight, labels[rows], old[rows], advantages[rows], **options
-        ).loss
+    def loss(rows, **counts):
+        batch = hidden[rows], weight, labels[rows], old[rows], advantages[rows]
+        return fastpref.linear_rlpr_loss(*batch, ref_logprobs=old[rows], kl_coef=0.1, **counts, **options).loss
 
-    assert_values(loss(slice(1), num_tokens=count) + loss(slice(1, 4), num_tokens=int(count)), loss(slice(4)), 1e-5)
+    assert_values(loss(slice(1), **counts) + loss(slice(1, 4), **counts), loss(slice(4)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(torch.uint8, 1), (torch.bool, 1), (torch.int8, -128), (torch.uint16, 3), (torch.int64, -2)]
+)
+def test_integers_do_not_wrap_around(dtype, value):
+    x, values = torch.zeros(2, 3), torch.tensor([value, 0]).to(dtype)
+    assert fastpref.rlpr_loss(x, x, values, x + 1, entropy_coef=0).loss == -value / 2
+    assert fastpref.repetition_penalty(values, torch.ones(2)).tolist() == [value - 1, 0]
+    assert fastpref.rlpr_reward(torch.zeros(2, dtype=dtype), values).tolist() == [value < 0, 0]
+    assert_values(fastpref.group_advantages(values[None]), [[math.copysign(0.7071, v) for v in (value, -value)]])
+
+
+def test_the_types_name_every_option():
+    defaults = {name: value for name, value in fastpref.rlpr_loss.__kwdefaults__.items() if name != "entropy"}
+    assert defaults.keys() == RLPROptions.__annotations__.keys()
+    assert defaults == RLPRObjective.__init__.__kwdefaults__
 
 
 @pytest.mark.parametrize(
@@ -154,6 +185,9 @@ def test_micro_batches_add_up_under_a_global_count():
         ({"clip_low": 1.5}, "clip_low"),
         ({"aggregation": "mean"}, "Unknown aggregation"),
         ({"max_tokens": 5}, "would ignore max_tokens"),
+        ({"num_sequences": 5}, "would ignore num_sequences"),
+        ({"aggregation": "seq-mean-token-mean", "num_tokens": 5}, "would ignore num_tokens"),
+        ({"aggregation": "seq-mean-token-sum", "num_sequences": 5}, "needs max_tokens"),
         ({"advantages": torch.zeros(3)}, r"advantages must be \[B\]"),
         ({"mask": torch.ones(2, 1)}, "nothing is broadcast"),
     ],

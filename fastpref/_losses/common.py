@@ -1,13 +1,14 @@
 """What the losses share: their result type, their reductions and their checks on tensors."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from fastpref._common.checks import check_number
+from fastpref._common.checks import check_choice, check_number
+from fastpref._losses.options import PairReduction
 
-REDUCTIONS = ("mean", "sum", "none")
+REDUCTIONS = get_args(PairReduction)
 
 
 class PreferenceOutput(NamedTuple):
@@ -18,21 +19,40 @@ class PreferenceOutput(NamedTuple):
     rejected_rewards: Tensor
 
 
-def reduce_pairs(losses: Tensor, reduction: str) -> Tensor:
+def check_reduction(reduction: PairReduction, num_pairs: float | Tensor | None) -> None:
+    check_choice("reduction", reduction, REDUCTIONS)
+    if reduction == "none" and num_pairs is not None:
+        raise ValueError("reduction='none' would ignore num_pairs. Leave it out, or use 'mean'.")
+
+
+def reduce_pairs(losses: Tensor, reduction: PairReduction, num_pairs: float | Tensor | None) -> Tensor:
     """The mean of no pairs is 0, so that a rank with an empty batch still takes its step."""
     if reduction == "none":
         return losses
+    if reduction == "mean" and num_pairs is not None:
+        return losses.sum() / divisor("num_pairs", num_pairs)
     return losses.mean() if reduction == "mean" and losses.numel() else losses.sum()
 
 
-def logistic(x: Tensor) -> Tensor:
-    """ℓ(x) = −log σ(x)."""
-    return -torch.nn.functional.logsigmoid(x)
+def divisor(name: str, count: float | Tensor) -> Tensor | float:
+    """A caller's count over all micro-batches. A count of 0 becomes 1, so that an empty step has loss 0."""
+    if not isinstance(count, Tensor):
+        check_number(name, count, least=0)
+        return count or 1
+    if count.numel() != 1:
+        raise ValueError(f"{name} must be one number, got shape {list(count.shape)}. Sum it first.")
+    count = widened(count.reshape(()))
+    return count.masked_fill(count == 0, 1)
+
+
+def logistic(x: Tensor, scale: float = 1.0) -> Tensor:
+    """ℓ(scale · x), where ℓ(x) = −log σ(x). Past the threshold, softplus is its argument even in float64."""
+    return torch.nn.functional.softplus(x * -scale, threshold=40)
 
 
 def widened(values: Tensor) -> Tensor:
-    """In float32 or wider: a difference of two bfloat16 sums would be mostly rounding."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    """In float32 or wider. A difference of bfloat16 sums would be mostly rounding, and integers would wrap around."""
+    return values if values.dtype == torch.float64 else values.float()
 
 
 def check_alike(layout: str, /, **tensors: Tensor | None) -> None:
@@ -55,15 +75,3 @@ def check_alike(layout: str, /, **tensors: Tensor | None) -> None:
             raise ValueError(
                 f"{name} is on {tensor.device} but {first_name} is on {first.device}. Move them to one device."
             )
-
-
-def token_count(num_tokens: float | Tensor | None, own: Tensor) -> Tensor | float:
-    """The divisor of a token mean: the caller's global count, or this batch's `own`. No tokens count as one."""
-    if num_tokens is None:
-        return own.clamp(min=1)
-    if not isinstance(num_tokens, Tensor):
-        check_number("num_tokens", num_tokens, least=0)
-        return num_tokens or 1
-    if num_tokens.numel() != 1:
-        raise ValueError(f"num_tokens must be one number, got shape {list(num_tokens.shape)}. Sum it first.")
-    return num_tokens.reshape(()).masked_fill(num_tokens.reshape(()) == 0, 1)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from fastpref._common.checks import check_choice, check_number
-from fastpref._losses.common import REDUCTIONS, PreferenceOutput, check_alike, reduce_pairs, token_count, widened
-from fastpref._losses.dpo_formulas import DIVERGENCES, FORMULAS, Terms
+from fastpref._losses.common import PreferenceOutput, check_alike
+from fastpref._losses.dpo_formulas import loss_names, reads  # noqa: F401
+from fastpref._losses.dpo_objective import DPOObjective
+from fastpref._losses.options import FDivergence, LossType, PairReduction
 
 
 def dpo_loss(
@@ -16,35 +18,53 @@ def dpo_loss(
     ref_rejected_logps: Tensor | None = None,
     *,
     beta: float = 0.1,
-    loss_type: str | Sequence[str] = "sigmoid",
+    loss_type: LossType | Sequence[LossType] = "sigmoid",
     label_smoothing: float = 0.0,
-    f_divergence: str = "reverse_kl",
+    f_divergence: FDivergence = "reverse_kl",
     f_alpha: float = 0.5,
     discopop_tau: float = 0.05,
     chosen_lengths: Tensor | None = None,
     rejected_lengths: Tensor | None = None,
     weights: Tensor | None = None,
-    reduction: str = "mean",
+    reduction: PairReduction = "mean",
     loss_weights: Sequence[float] | None = None,
     simpo_gamma: float = 0.5,
     sft_logps: Tensor | None = None,
     num_tokens: float | Tensor | None = None,
+    num_pairs: float | Tensor | None = None,
 ) -> PreferenceOutput:
     """DPO (Rafailov et al., 2023, arXiv:2305.18290): −log σ(β · ((P_c − Q_c) − (P_r − Q_r))), and its relatives.
 
-    P and Q are the policy's and the reference's summed log-probs, each `[B]`. With no reference, Q is 0.
-    docs/dpo.md gives every `loss_type` with its formula. An option that the chosen loss would ignore is an error.
+    P and Q are a completion's summed log-probs under the policy and the reference. docs/dpo.md gives every `loss_type`
+    with its formula. An option that would have no effect is an error, with one exception: `f_divergence` is accepted
+    with `sft`, and does not apply to that term.
 
     Args:
-        loss_type: a name, or several, which are summed with `loss_weights` (1 each by default).
-        chosen_lengths, rejected_lengths: `[B]` token counts, for the losses that average over tokens.
-        weights: `[B]`, multiplies each pair's loss. The mean still divides by B.
-        reduction: `"mean"`, `"sum"` or `"none"`.
-        sft_logps: `[B]`, stands in for `chosen_logps` in a likelihood term, if those were length-desensitised.
-        num_tokens: divides a likelihood term in place of this batch's count of chosen tokens.
+        chosen_logps: `[B]`, P_c.
+        rejected_logps: `[B]`, P_r.
+        ref_chosen_logps: `[B]`, Q_c. With no reference, Q is 0.
+        ref_rejected_logps: `[B]`, Q_r.
+        beta: β, above 0. A larger one keeps the policy nearer the reference.
+        loss_type: a name, or a list of names whose losses are added.
+        label_smoothing: the chance that a pair's label is flipped, below 0.5.
+        f_divergence: the divergence from the reference that the loss holds down. `"forward_kl"` and
+            `"alpha_divergence"` grow exponentially in P − Q. With those, a pair whose loss or gradient overflows is an
+            error, and finding out waits for the device.
+        f_alpha: the α of `"alpha_divergence"`.
+        discopop_tau: the temperature with which `discopop` blends its two terms.
+        chosen_lengths: `[B]` token counts, for the losses that average over tokens.
+        rejected_lengths: `[B]`, likewise.
+        weights: `[B]`, multiplies each pair's loss. The mean still divides by the number of pairs.
+        reduction: over pairs. `"none"` gives a `[B]` loss.
+        loss_weights: a factor for each `loss_type`, 1 by default.
+        simpo_gamma: the margin of `simpo`.
+        sft_logps: `[B]`, replaces `chosen_logps` in a likelihood term, if those came from `desensitized_logps`.
+        num_tokens: the chosen tokens in the whole step, by which a likelihood term is divided.
+        num_pairs: the pairs in the whole step. Given both counts, the micro-batches' losses add up to the step's.
 
     Returns:
-        The loss, and the detached rewards β · (P − Q). With `simpo` or `orpo` alone they are β · P / length.
+        The loss, and the detached `[B]` rewards β · (P − Q), in float32 or wider. With `simpo` or `orpo` alone the
+        rewards are β · P / length.
 
     Example:
         >>> import torch
@@ -57,96 +77,26 @@ def dpo_loss(
         rejected_logps=rejected_logps,
         ref_chosen_logps=ref_chosen_logps,
         ref_rejected_logps=ref_rejected_logps,
+    )
+    reference = [logps for logps in (ref_chosen_logps, ref_rejected_logps) if logps is not None]
+    if len(reference) == 1:
+        raise ValueError("Give both ref_chosen_logps and ref_rejected_logps, or neither for a reference-free loss.")
+    objective = DPOObjective(
+        torch.cat(reference) if reference else None,
+        beta=beta,
+        loss_type=loss_type,
+        label_smoothing=label_smoothing,
+        f_divergence=f_divergence,
+        f_alpha=f_alpha,
+        discopop_tau=discopop_tau,
         chosen_lengths=chosen_lengths,
         rejected_lengths=rejected_lengths,
         weights=weights,
+        reduction=reduction,
+        loss_weights=loss_weights,
+        simpo_gamma=simpo_gamma,
         sft_logps=sft_logps,
+        num_tokens=num_tokens,
+        num_pairs=num_pairs,
     )
-    names = loss_names(loss_type)
-    mix = _mix(names, loss_weights)
-    _check_ranges(names, beta, label_smoothing, f_divergence, f_alpha, discopop_tau, simpo_gamma, reduction)
-    given = {
-        "label_smoothing": ("epsilon", label_smoothing != 0),
-        "discopop_tau": ("tau", discopop_tau != 0.05),
-        "simpo_gamma": ("gamma", simpo_gamma != 0.5),
-        "sft_logps": ("nll", sft_logps is not None),
-        "num_tokens": ("nll", num_tokens is not None),
-        "a reference": ("reference", ref_chosen_logps is not None),
-    }
-    for option, (term, is_set) in given.items():
-        if is_set and not reads(names, term):
-            raise ValueError(f"loss_type={loss_type!r} would ignore {option}. Leave it out, or use: {_readers(term)}.")
-    if weights is not None and reads(names, "batch"):
-        raise ValueError(
-            "The aot losses sort across the batch, so they have no pairs to weight. Leave the weights out."
-        )
-    if (ref_chosen_logps is None) != (ref_rejected_logps is None):
-        raise ValueError("Give both ref_chosen_logps and ref_rejected_logps, or neither for a reference-free loss.")
-
-    ratios = policy = widened(chosen_logps), widened(rejected_logps)
-    reference_gap = lengths = nll = None
-    if ref_chosen_logps is not None and ref_rejected_logps is not None:
-        ratios = policy[0] - ref_chosen_logps, policy[1] - ref_rejected_logps
-        reference_gap = widened(ref_chosen_logps) - ref_rejected_logps if reads(names, "batch") else None
-    if reads(names, "lengths"):
-        if chosen_lengths is None or rejected_lengths is None:
-            raise ValueError(f"loss_type={loss_type!r} averages over tokens: pass chosen_lengths and rejected_lengths.")
-        lengths = chosen_lengths.clamp(min=1), rejected_lengths.clamp(min=1)
-    if reads(names, "nll"):
-        if chosen_lengths is None:
-            raise ValueError(f"loss_type={loss_type!r} averages over the chosen tokens: pass chosen_lengths.")
-        total = policy[0].sum() if sft_logps is None else widened(sft_logps).sum()
-        nll = -total / token_count(num_tokens, chosen_lengths.sum())
-    scores = DIVERGENCES[f_divergence](ratios[0], f_alpha), DIVERGENCES[f_divergence](ratios[1], f_alpha)
-    terms = Terms(policy, ratios, scores, reference_gap, lengths, nll, beta, label_smoothing, discopop_tau, simpo_gamma)
-
-    parts = [FORMULAS[name].of(terms) if share == 1 else share * FORMULAS[name].of(terms) for name, share in mix]
-    losses = sum(parts[1:], parts[0])
-    rewards = [beta * ratio.detach() for ratio in ratios]
-    if lengths is not None and all(name in ("simpo", "orpo") for name in names):
-        rewards = [reward / length for reward, length in zip(rewards, lengths, strict=True)]
-    return PreferenceOutput(reduce_pairs(losses if weights is None else losses * weights, reduction), *rewards)
-
-
-def loss_names(loss_type: str | Sequence[str]) -> list[str]:
-    names = list(loss_type) if isinstance(loss_type, list | tuple) else [loss_type]
-    for name in names or [loss_type]:
-        check_choice("loss_type", name, FORMULAS)
-    return names  # type: ignore[return-value]
-
-
-def reads(names: list[str], term: str) -> bool:
-    return any(term in FORMULAS[name].reads for name in names)
-
-
-def _readers(term: str) -> str:
-    return ", ".join(name for name in FORMULAS if reads([name], term))
-
-
-def _mix(names: list[str], loss_weights: Sequence[float] | None) -> list[tuple[str, float]]:
-    if loss_weights is None:
-        return [(name, 1.0) for name in names]
-    if not isinstance(loss_weights, list | tuple) or len(loss_weights) != len(names):
-        raise ValueError(f"loss_weights must be a list of one number for each of {names}, got {loss_weights!r}.")
-    for share in loss_weights:
-        check_number("loss_weights", share, least=0)
-    return list(zip(names, loss_weights, strict=True))
-
-
-def _check_ranges(
-    names: list[str], beta: float, epsilon: float, f: str, alpha: float, tau: float, gamma: float, reduction: str
-) -> None:
-    check_number("beta", beta, above=0)
-    check_number("label_smoothing", epsilon, least=0, below=0.5, mend="It is the chance that a label is flipped.")
-    check_number("f_alpha", alpha)
-    check_number("discopop_tau", tau, above=0)
-    check_number("simpo_gamma", gamma, least=0)
-    check_choice("f_divergence", f, DIVERGENCES)
-    check_choice("reduction", reduction, REDUCTIONS)
-    if "exo_pair" in names and epsilon == 0:
-        raise ValueError("loss_type='exo_pair' takes the log of label_smoothing, so set it above 0, such as 1e-3.")
-    if alpha != 0.5 and f != "alpha_divergence":
-        raise ValueError(f"f_divergence={f!r} would ignore f_alpha. Leave it out, or use 'alpha_divergence'.")
-    for name in names:
-        if f != "reverse_kl" and not reads([name], "f"):
-            raise ValueError(f"loss_type={name!r} would ignore f_divergence. Leave it out, or use: {_readers('f')}.")
+    return objective.output(torch.cat([chosen_logps, rejected_logps]))

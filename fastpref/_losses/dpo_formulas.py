@@ -1,23 +1,23 @@
 """Each DPO-family loss of one pair, and the options that it reads. docs/dpo.md has the table with the papers."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastpref._common.checks import check_choice
 from fastpref._losses.common import logistic
 
 
 class Terms(NamedTuple):
-    """What the formulas are written in. A pair of tensors is (chosen, rejected), each `[B]`."""
+    """What the formulas are written in. A `[2, B]` tensor has the chosen row, then the rejected row."""
 
-    policy: tuple[Tensor, Tensor]  # P
-    ratios: tuple[Tensor, Tensor]  # h = P − Q
-    scores: tuple[Tensor, Tensor]  # g = f(h)
-    reference_gap: Tensor | None  # Q_c − Q_r
-    lengths: tuple[Tensor, Tensor] | None  # n, at least 1
+    policy: Tensor  # P, [2, B]
+    ratios: Tensor  # h = P − Q, [2, B]
+    reference: Tensor | None  # Q, [2, B]
+    lengths: Tensor | None  # n, [2, B], at least 1
     nll: Tensor | None  # of the chosen tokens, as a mean over the batch's tokens
     beta: float
     epsilon: float
@@ -25,115 +25,122 @@ class Terms(NamedTuple):
     gamma: float
 
     @property
-    def gap(self) -> Tensor:
-        return self.scores[0] - self.scores[1]
-
-    @property
-    def z(self) -> Tensor:
-        return self.beta * self.gap
-
-    @property
-    def u(self) -> Tensor:
-        return self.beta * self.ratios[0]
-
-    @property
-    def v(self) -> Tensor:
-        return self.beta * self.ratios[1]
-
-    def gap_per_token(self, values: tuple[Tensor, Tensor], of: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+    def mean_logprobs(self) -> Tensor:
         assert self.lengths is not None
-        return of(values[0] / self.lengths[0]) - of(values[1] / self.lengths[1])
+        return self.policy / self.lengths
 
 
-def _smoothed(x: Tensor, epsilon: float) -> Tensor:
-    return logistic(x) if epsilon == 0 else (1 - epsilon) * logistic(x) + epsilon * logistic(-x)
+def gap(values: Tensor) -> Tensor:
+    """Chosen minus rejected."""
+    chosen, rejected = values.unbind()
+    return chosen - rejected
 
 
-def _robust(t: Terms) -> Tensor:
-    return ((1 - t.epsilon) * logistic(t.z) - t.epsilon * logistic(-t.z)) / (1 - 2 * t.epsilon)
+def _smoothed(x: Tensor, scale: float, epsilon: float) -> Tensor:
+    return logistic(x, scale) if epsilon == 0 else (1 - epsilon) * logistic(x, scale) + epsilon * logistic(x, -scale)
 
 
-def _exo_pair(t: Terms) -> Tensor:
-    z = t.z
-    return -z.sigmoid() * (logistic(z) + math.log(1 - t.epsilon)) - (-z).sigmoid() * (
-        logistic(-z) + math.log(t.epsilon)
-    )
+def _sigmoid(d: Tensor, t: Terms) -> Tensor:
+    return _smoothed(d, t.beta, t.epsilon)
 
 
-def _udpo(t: Terms) -> Tensor:
-    a, z = t.epsilon / (1 - t.epsilon), t.z
+def _ipo(d: Tensor, t: Terms) -> Tensor:
+    return (d - 0.5 / t.beta) ** 2
+
+
+def _robust(d: Tensor, t: Terms) -> Tensor:
+    return ((1 - t.epsilon) * logistic(d, t.beta) - t.epsilon * logistic(d, -t.beta)) / (1 - 2 * t.epsilon)
+
+
+def _exo_pair(d: Tensor, t: Terms) -> Tensor:
+    log_p, log_q = -logistic(d, t.beta), -logistic(d, -t.beta)
+    return log_p.exp() * (log_p - math.log(1 - t.epsilon)) + log_q.exp() * (log_q - math.log(t.epsilon))
+
+
+def _udpo(d: Tensor, t: Terms) -> Tensor:
+    a = t.epsilon / (1 - t.epsilon)
     if a == 0:
-        return logistic(z)
-    return -(1 + math.sqrt(a)) / (1 - math.sqrt(a)) * torch.logaddexp(-logistic(z), math.log(a) - logistic(-z))
+        return logistic(d, t.beta)
+    log_mixture = torch.logaddexp(-logistic(d, t.beta), math.log(a) - logistic(d, -t.beta))
+    return -(1 + math.sqrt(a)) / (1 - math.sqrt(a)) * log_mixture
 
 
-def _discopop(t: Terms) -> Tensor:
-    z = t.z  # w · e^(−z) is taken as one exponential: apart, the factors would be 0 and infinity
-    return (-z / t.tau).sigmoid() * logistic(z) + (-logistic(z / t.tau) - z).exp()
-
-
-def _aot(t: Terms) -> Tensor:
-    delta = (t.policy[0] - t.policy[1]).sort(stable=True).values
-    if t.reference_gap is not None:
-        delta = delta - t.reference_gap.sort(stable=True).values
-    return _smoothed(t.beta * delta, t.epsilon)
-
-
-def _aot_unpaired(t: Terms) -> Tensor:
-    return _smoothed(t.u.sort(stable=True).values - t.v.sort(stable=True).values, t.epsilon)
+def _discopop(d: Tensor, t: Terms) -> Tensor:
+    z = t.beta * d  # w · e^(−z) is taken as one exponential: apart, the factors would be 0 and infinity
+    return (-z / t.tau).sigmoid() * logistic(z) + (-logistic(z, 1 / t.tau) - z).exp()
 
 
 def _sft(t: Terms) -> Tensor:
     assert t.nll is not None
-    return t.nll.expand(t.policy[0].shape)
+    return t.nll.expand(t.policy.shape[1])
 
 
-def _log_odds(log_p: Tensor) -> Tensor:
-    log_p = log_p.clamp(max=-1e-12)  # an empty completion has probability 1
-    return log_p - (-log_p.expm1()).log()
+def _of_rewards(loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Terms], Tensor]:
+    """A formula in u = β·h_c and v = β·h_r."""
+    return lambda t: loss(*(t.beta * t.ratios).unbind())
+
+
+def _sppo_hard(t: Terms) -> Tensor:
+    chosen, rejected = t.ratios.unbind()
+    return (chosen - 0.5 / t.beta) ** 2 + (rejected + 0.5 / t.beta) ** 2
+
+
+def _aot(t: Terms) -> Tensor:
+    delta = gap(t.policy).sort(stable=True).values
+    return _sigmoid(delta if t.reference is None else delta - gap(t.reference).sort(stable=True).values, t)
+
+
+def _simpo(t: Terms) -> Tensor:
+    return _sigmoid(gap(t.mean_logprobs) - t.gamma / t.beta, t)
+
+
+def _orpo(t: Terms) -> Tensor:
+    log_p = t.mean_logprobs.clamp(max=-1e-12)  # an empty completion has probability 1
+    return _sft(t) + t.beta * logistic(gap(log_p - (-log_p.expm1()).log()))
 
 
 class Formula(NamedTuple):
-    of: Callable[[Terms], Tensor]
+    """`of(terms)`, or for one that reads "f", `of(d, terms)`. Then d = f(h_c) − f(h_r), each over its length if the
+    formula also reads "lengths". One that reads "batch" couples its pairs."""
+
+    of: Callable[..., Tensor]
     reads: tuple[str, ...]
 
 
-# A formula that reads "batch" couples its pairs.
 FORMULAS = {
-    "sigmoid": Formula(lambda t: _smoothed(t.z, t.epsilon), ("reference", "f", "epsilon")),
-    "sigmoid_norm": Formula(lambda t: logistic(t.beta * t.gap_per_token(t.scores)), ("reference", "f", "lengths")),
-    "hinge": Formula(lambda t: (1 - t.z).relu(), ("reference", "f")),
-    "ipo": Formula(lambda t: (t.gap - 0.5 / t.beta) ** 2, ("reference", "f")),
-    "ipo_norm": Formula(lambda t: (t.gap_per_token(t.scores) - 0.5 / t.beta) ** 2, ("reference", "f", "lengths")),
+    "sigmoid": Formula(_sigmoid, ("reference", "f", "epsilon")),
+    "sigmoid_norm": Formula(lambda d, t: logistic(d, t.beta), ("reference", "f", "lengths")),
+    "hinge": Formula(lambda d, t: (1 - t.beta * d).relu(), ("reference", "f")),
+    "ipo": Formula(_ipo, ("reference", "f")),
+    "ipo_norm": Formula(_ipo, ("reference", "f", "lengths")),
     "robust": Formula(_robust, ("reference", "f", "epsilon")),
     "exo_pair": Formula(_exo_pair, ("reference", "f", "epsilon")),
     "udpo": Formula(_udpo, ("reference", "f", "epsilon")),
     "discopop": Formula(_discopop, ("reference", "f", "tau")),
-    "sft": Formula(_sft, ("reference", "f", "nll")),
-    "nca_pair": Formula(lambda t: logistic(t.u) + (logistic(-t.u) + logistic(-t.v)) / 2, ("reference",)),
-    "bco_pair": Formula(lambda t: logistic(t.u) + logistic(-t.v), ("reference",)),
-    "sppo_hard": Formula(
-        lambda t: (t.ratios[0] - 0.5 / t.beta) ** 2 + (t.ratios[1] + 0.5 / t.beta) ** 2, ("reference",)
+    "sft": Formula(_sft, ("reference", "nll")),
+    "nca_pair": Formula(
+        _of_rewards(lambda u, v: logistic(u) + (logistic(u, -1) + logistic(v, -1)) / 2), ("reference",)
     ),
-    "apo_zero": Formula(lambda t: (-t.u).sigmoid() + t.v.sigmoid(), ("reference",)),
-    "apo_down": Formula(lambda t: t.u.sigmoid() + (t.v - t.u).sigmoid(), ("reference",)),
+    "bco_pair": Formula(_of_rewards(lambda u, v: logistic(u) + logistic(v, -1)), ("reference",)),
+    "sppo_hard": Formula(_sppo_hard, ("reference",)),
+    "apo_zero": Formula(_of_rewards(lambda u, v: (-u).sigmoid() + v.sigmoid()), ("reference",)),
+    "apo_down": Formula(_of_rewards(lambda u, v: u.sigmoid() + (v - u).sigmoid()), ("reference",)),
     "aot": Formula(_aot, ("reference", "epsilon", "batch")),
-    "aot_unpaired": Formula(_aot_unpaired, ("reference", "epsilon", "batch")),
-    "simpo": Formula(
-        lambda t: _smoothed(t.beta * t.gap_per_token(t.policy) - t.gamma, t.epsilon), ("epsilon", "gamma", "lengths")
+    "aot_unpaired": Formula(
+        lambda t: _sigmoid(gap(t.ratios.sort(stable=True).values), t), ("reference", "epsilon", "batch")
     ),
-    "orpo": Formula(lambda t: _sft(t) + t.beta * logistic(t.gap_per_token(t.policy, _log_odds)), ("nll", "lengths")),
-    "cpo": Formula(lambda t: _sft(t) + _smoothed(t.beta * (t.policy[0] - t.policy[1]), t.epsilon), ("nll", "epsilon")),
+    "simpo": Formula(_simpo, ("epsilon", "gamma", "lengths")),
+    "orpo": Formula(_orpo, ("nll", "lengths")),
+    "cpo": Formula(lambda t: _sft(t) + _sigmoid(gap(t.policy), t), ("nll", "epsilon")),
 }
 
 
-def _alpha_divergence(h: Tensor, alpha: float) -> Tensor:
-    return h if alpha == 1 else ((alpha - 1) * h).clamp(max=80).expm1() / (alpha - 1)
+def loss_names(loss_type: str | Sequence[str]) -> list[str]:
+    names: list[Any] = list(loss_type) if isinstance(loss_type, list | tuple) else [loss_type]
+    for name in names or [loss_type]:
+        check_choice("loss_type", name, FORMULAS)
+    return names
 
 
-DIVERGENCES: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "reverse_kl": lambda h, alpha: h,
-    "forward_kl": lambda h, alpha: -(-h).expm1(),
-    "js_divergence": lambda h, alpha: math.log(2) - logistic(h),
-    "alpha_divergence": _alpha_divergence,
-}
+def reads(names: list[str], term: str) -> bool:
+    return any(term in FORMULAS[name].reads for name in names)

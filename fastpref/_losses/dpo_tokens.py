@@ -10,8 +10,13 @@ from fastpref._losses.common import check_alike, widened
 def desensitized_logps(logprobs: Tensor, mask: Tensor, ld_alpha: float) -> Tensor:
     """Length desensitisation (Liu et al., 2024, arXiv:2409.06411): `[2B, T]` to `[2B]` sums.
 
-    Tokens beyond the length of the pair's shorter completion count `ld_alpha` times. Apply it to both the policy and
-    the reference.
+    Apply it to both the policy and the reference. It is not meant for a likelihood term, which takes the plain sums
+    through `dpo_loss`'s `sft_logps`.
+
+    Args:
+        logprobs: `[2B, T]`: B chosen rows, then their B rejected rows.
+        mask: `[2B, T]`, 0 outside the completions.
+        ld_alpha: from 0 to 1, the weight of each token beyond the length of the pair's shorter completion.
 
     Example:
         >>> desensitized_logps(-torch.ones(2, 3), torch.tensor([[1, 1, 1], [1, 0, 0]]), 0.5)
@@ -29,6 +34,15 @@ def wpo_weights(logprobs: Tensor, log_sum_sq_probs: Tensor, mask: Tensor) -> Ten
     """WPO's pair weights (Zhou et al., 2024, arXiv:2406.11827): `[2B, T]` to `[B]`, without gradient.
 
     A completion's weight is exp(mean of log p − log Σ p²) over its tokens, and a pair's is the product of its two.
+
+    Args:
+        logprobs: `[2B, T]`: B chosen rows, then their B rejected rows.
+        log_sum_sq_probs: `[2B, T]`, from `token_stats`.
+        mask: `[2B, T]`, 0 outside the completions.
+
+    Example:
+        >>> wpo_weights(torch.full((2, 3), 0.25).log(), torch.full((2, 3), 0.5).log(), torch.ones(2, 3))
+        tensor([0.2500])
     """
     check_alike("[2B, T]", logprobs=logprobs, log_sum_sq_probs=log_sum_sq_probs, mask=mask)
     scored = mask != 0

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fastpref._common.checks import check_choice, check_number
-from fastpref._losses.common import REDUCTIONS, PreferenceOutput, check_alike, logistic, reduce_pairs, widened
+from fastpref._common.checks import check_number
+from fastpref._losses.common import PreferenceOutput, check_alike, check_reduction, logistic, reduce_pairs, widened
+from fastpref._losses.options import PairReduction
 
 
 def margin_ranking_loss(
@@ -13,12 +14,22 @@ def margin_ranking_loss(
     margin: float | Tensor = 0.0,
     *,
     center: float = 0.0,
-    reduction: str = "mean",
+    reduction: PairReduction = "mean",
+    num_pairs: float | Tensor | None = None,
 ) -> PreferenceOutput:
     """−log σ(r_c − r_r − margin) + center · (r_c + r_r)², as in Llama 2 (Touvron et al., 2023, arXiv:2307.09288).
 
-    The rewards are `[B]`, and `margin` is one number or `[B]`. The centring term (Eisenstein et al., 2023,
-    arXiv:2312.09244) pins down the offset that a ranking leaves free.
+    Args:
+        chosen_rewards: r_c, `[B]`.
+        rejected_rewards: r_r, `[B]`.
+        margin: by how much the chosen reward should lead: one number, or `[B]`.
+        center: the weight of a term that pins down the offset which a ranking leaves free (Eisenstein et al., 2023,
+            arXiv:2312.09244).
+        reduction: over pairs. `"none"` gives a `[B]` loss.
+        num_pairs: the pairs in the whole step, so that the micro-batches' losses add up to the step's.
+
+    Returns:
+        The loss and the detached rewards, in float32 or wider.
 
     Example:
         >>> margin_ranking_loss(torch.tensor([2.0, 0.0]), torch.zeros(2), torch.tensor([2.0, 0.0])).loss
@@ -29,19 +40,24 @@ def margin_ranking_loss(
     if not isinstance(margin, Tensor):
         check_number("margin", margin)
     check_number("center", center, least=0)
-    check_choice("reduction", reduction, REDUCTIONS)
+    check_reduction(reduction, num_pairs)
     chosen, rejected = widened(chosen_rewards), widened(rejected_rewards)
-    losses = logistic(chosen - rejected - margin)
+    losses = logistic(chosen - rejected - (widened(margin) if isinstance(margin, Tensor) else margin))
     if center:
         losses = losses + center * (chosen + rejected) ** 2
-    return PreferenceOutput(reduce_pairs(losses, reduction), chosen.detach(), rejected.detach())
+    return PreferenceOutput(reduce_pairs(losses, reduction, num_pairs), chosen.detach(), rejected.detach())
 
 
 def last_token_rewards(hidden: Tensor, weight: Tensor, attention_mask: Tensor) -> Tensor:
     """The scalar head at each row's last position whose mask is not 0, wherever the padding is.
 
-    `hidden` is `[B, T, H]`, `weight` is `[1, H]` or `[H]`, and the result is `[B]` in float32 or wider. A row with an
-    all-zero mask is an error, and finding out waits for the device once.
+    Args:
+        hidden: `[B, T, H]`, the backbone's last hidden states.
+        weight: `[1, H]` or `[H]`.
+        attention_mask: `[B, T]`, 0 on padding. An all-zero row is an error, and finding out waits for the device once.
+
+    Returns:
+        `[B]`, in float32 or wider.
 
     Example:
         >>> last_token_rewards(torch.arange(4.0).view(1, 4, 1), torch.ones(1), torch.tensor([[0, 1, 1, 0]]))

@@ -2,21 +2,26 @@
 
 import re
 from collections import Counter
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from fastpref._common.checks import check_choice, check_integer, check_number
 from fastpref._losses.common import check_alike, widened
+from fastpref._losses.options import ProbabilityAggregation
 
-PROBABILITY_AGGREGATIONS = ("mean_prob", "geometric_mean")
+PROBABILITY_AGGREGATIONS = get_args(ProbabilityAggregation)
 _NO_SPREAD = 1e-6
 
 
-def probability_reward(logprobs: Tensor, mask: Tensor, *, aggregation: str = "mean_prob") -> Tensor:
+def probability_reward(logprobs: Tensor, mask: Tensor, *, aggregation: ProbabilityAggregation = "mean_prob") -> Tensor:
     """The mean probability of the reference answer's tokens: `[B, T]` to `[B]`, without gradient.
 
-    `"geometric_mean"` gives exp(mean log-prob) instead. A row with no scored token gets 0.
+    Args:
+        logprobs: `[B, T]`.
+        mask: `[B, T]`, 0 outside the reference answer. A row with no scored token gets 0.
+        aggregation: `"geometric_mean"` gives exp(mean log-prob) instead.
 
     Example:
         >>> probability_reward(torch.tensor([[0.2, 0.6, 0.9]]).log(), torch.tensor([[1, 1, 0]]))
@@ -36,8 +41,11 @@ def rlpr_reward(
 ) -> Tensor:
     """(1 − c) · clip(reward − baseline, 0, 1) + c · format_ok, where c is `format_weight`.
 
-    Without `format_ok` it is the clipped difference alone. With c = −1 it is that difference where the format is right,
-    and −1 elsewhere. `baseline` has the shape of `reward`, or is `[prompts, 1]` for `[prompts, rollouts]`.
+    Args:
+        reward: of any shape, as from `probability_reward`. The result has the same shape.
+        baseline: the probability with no reasoning: of that shape, or `[prompts, 1]` for `[prompts, rollouts]`.
+        format_ok: of that shape, true where the tags are right. Without it the result is the clipped difference alone.
+        format_weight: c, from 0 to 1. With −1 the result is the clipped difference, or −1 where the format is wrong.
 
     Example:
         >>> rlpr_reward(torch.tensor([0.7, 0.1]), torch.tensor([0.2, 0.2]), format_ok=torch.tensor([True, True]))
@@ -48,7 +56,7 @@ def rlpr_reward(
         baseline = baseline.expand_as(reward)
     check_alike("[...]", reward=reward, baseline=baseline)
     check_format_weight(format_weight)
-    debiased = (widened(reward) - baseline).clamp(0, 1)
+    debiased = (widened(reward) - widened(baseline)).clamp(0, 1)
     if format_ok is None:
         if format_weight not in (0, 0.1):
             raise ValueError(
@@ -66,7 +74,17 @@ def check_format_weight(format_weight: float) -> None:
 
 
 def is_repetitive(response: str, *, window: int = 10, repeats: int = 10) -> bool:
-    """Whether any `window` words in a row occur `repeats` times, overlaps included. Underscores also split words."""
+    """Whether a response keeps repeating a phrase.
+
+    Args:
+        response: one text. Whitespace and underscores split it into words.
+        window: the words in a phrase.
+        repeats: how often a phrase must occur, overlaps included.
+
+    Example:
+        >>> is_repetitive("and so on and so on", window=3, repeats=2)
+        True
+    """
     if not isinstance(response, str):
         raise TypeError(f"response must be one string, got {type(response).__name__}.")
     check_integer("window", window, least=1)
@@ -77,9 +95,19 @@ def is_repetitive(response: str, *, window: int = 10, repeats: int = 10) -> bool
 
 
 def repetition_penalty(rewards: Tensor, repetitive: Tensor) -> Tensor:
-    """Take 1 from each reward whose response `is_repetitive`, unless that reward is 0."""
+    """Take 1 from each reward whose response `is_repetitive`, unless that reward is 0.
+
+    Args:
+        rewards: of any shape, as from `rlpr_reward`.
+        repetitive: of the same shape, true where the response is repetitive.
+
+    Example:
+        >>> repetition_penalty(torch.tensor([0.5, 0.5, 0.0]), torch.tensor([True, False, True]))
+        tensor([-0.5000,  0.5000,  0.0000])
+    """
     check_alike("[...]", rewards=rewards, repetitive=repetitive)
-    return torch.where((repetitive != 0) & (rewards != 0), widened(rewards) - 1, rewards)
+    rewards = widened(rewards)
+    return torch.where((repetitive != 0) & (rewards != 0), rewards - 1, rewards)
 
 
 def group_std(rewards: Tensor) -> Tensor:
@@ -96,6 +124,9 @@ def group_advantages(rewards: Tensor) -> Tensor:
 
     A group whose std is under 1e-6, or that holds a NaN or an infinity, gets 0 and so teaches nothing. A lone rollout
     takes mean 0 and std 1.
+
+    Args:
+        rewards: `[prompts, rollouts]`. The result has the same shape, and no gradient.
 
     Example:
         >>> group_advantages(torch.tensor([[1.0, 0.0], [0.5, 0.5]]))

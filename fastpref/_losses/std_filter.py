@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastpref._common.checks import check_integer, check_number
+from fastpref._losses.common import check_alike, widened
 from fastpref._losses.rlpr_rewards import group_std
 
 _FORMAT_VERSION = 1
@@ -20,8 +21,14 @@ class StdFilter:
     `filter_start` the average begins as the mean of those records, and filtering starts. After that each finished step
     moves it by `1 − decay`, so a step never affects its own threshold. A prompt with no finite s is always dropped.
 
-    Under `torch.distributed`, every rank of `process_group` (all, by default) must call `step`, and they then hold the
-    same threshold. Pass `distributed=False` for a filter that lives on one rank.
+    Args:
+        scale: the threshold, as a share of the moving average.
+        decay: the share of the average that each step keeps.
+        ema_start: the first step that is recorded.
+        filter_start: the first step that filters.
+        distributed: under `torch.distributed`, every rank must call `step`, and they then hold the same threshold.
+            Pass False for a filter that lives on one rank.
+        process_group: the ranks that share the filter, all by default.
 
     Example:
         >>> prompts = StdFilter(ema_start=1, filter_start=2)
@@ -40,7 +47,7 @@ class StdFilter:
         filter_start: int = 11,
         *,
         distributed: bool = True,
-        process_group: Any = None,
+        process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         check_number("scale", scale, least=0)
         check_number("decay", decay, least=0, most=1)
@@ -58,11 +65,23 @@ class StdFilter:
         """The least standard deviation that is kept in this step. It is 0 until filtering starts."""
         return 0.0 if self._average is None else self.scale * self._average
 
-    def keep(self, rewards: Tensor) -> Tensor:
-        """`[prompts, rollouts]` to a `[prompts]` mask. Call it for every batch that is generated in a step."""
+    def keep(self, rewards: Tensor, *, scored: Tensor | None = None) -> Tensor:
+        """Which prompts to train on. Call it for every batch that is generated in a step.
+
+        Args:
+            rewards: `[prompts, rollouts]`. A prompt with a NaN or an infinity among them is dropped.
+            scored: `[prompts, rollouts]`, false for a rollout that has no reward, which is left out of the deviation.
+                A prompt with fewer than two rewards is dropped.
+
+        Returns:
+            `[prompts]` booleans.
+        """
         std = group_std(rewards)
         if rewards.shape[1] < 2:
             raise ValueError("The filter needs at least two rollouts a prompt: rewards must be [prompts, rollouts].")
+        if scored is not None:
+            check_alike("[prompts, rollouts]", rewards=rewards, scored=scored)
+            std = _std_of_scored(widened(rewards.detach()), scored != 0)
         finite = std.isfinite()
         self._pending += torch.stack([std.masked_fill(~finite, 0), finite]).cpu().double().sum(1)
         return finite & (std >= self.threshold)
@@ -109,3 +128,10 @@ class StdFilter:
         everyone: list[Any] = [None] * dist.get_world_size(self._group)
         dist.all_gather_object(everyone, own, self._group)  # which picks the device that the backend needs
         return [sum(column) for column in zip(*everyone, strict=True)]
+
+
+def _std_of_scored(rewards: Tensor, scored: Tensor) -> Tensor:
+    """Each row's unbiased standard deviation, which is NaN for fewer than two values."""
+    counts = scored.sum(1, keepdim=True)
+    centred = rewards - rewards.where(scored, 0).sum(1, keepdim=True) / counts
+    return (centred.where(scored, 0).square().sum(1) / (counts[:, 0] - 1).clamp(min=0)).sqrt()
