@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from fastpref import _moved, reference
 from fastpref._api.linear_dpo import LinearDPOOutput, linear_dpo_loss
@@ -51,8 +52,15 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`fastpref.hf` and `fastpref.trl` load on first use, because they import Transformers."""
-    if name in ("hf", "trl"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from fastpref import hf as hf
+    from fastpref import openrlhf as openrlhf
+    from fastpref import trl as trl
+    from fastpref import verl as verl
+else:  # hidden from type checkers, which would otherwise accept any misspelt name
+
+    def __getattr__(name: str) -> ModuleType:
+        """The adapters load on first use, because they import other libraries."""
+        if name in ("hf", "openrlhf", "trl", "verl"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -106,7 +106,7 @@ def _factorise(
         if cached_columns == head.vocab_size:
             return factors, None
         return factors, torch.stack([torch.ones_like(factors), torch.zeros_like(factors), -state.sumexp_others], 1)
-    terms = gradient_terms(state, head, *grad_output)
+    terms = gradient_terms(head, torch.stack(state, 1), *grad_output)
     if dtype != torch.float16:
         return torch.ones_like(state.sumexp_others), terms
     # float16 has the range for a gradient's square root, so each operand of the matmuls carries half of its size.

@@ -18,7 +18,8 @@ from fastpref._engine.rows import Rows
 HEADROOM = 48 * math.log(2)
 """How far a logit may exceed the shift. Sums of e² then stay finite in float32 for any vocabulary."""
 
-FIELDS = 8
+MASKED = -1e30
+"""The raw logit of a column that does not count. It is finite, so that e · raw is 0 and not NaN."""
 
 
 class SoftmaxState(NamedTuple):
@@ -39,6 +40,39 @@ class SoftmaxState(NamedTuple):
 
     def label_x(self, out_scale: float) -> Tensor:
         return (self.label - self.shift) * out_scale
+
+
+FIELDS = len(SoftmaxState._fields)
+
+
+class Results(NamedTuple):
+    """What a finished state gives for each token. Without statistics the last two are empty."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    others: Tensor  # [n, 3] of is_top1, mean_logit and log_sum_sq_probs
+
+
+def write_results(head: Head, table: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
+    """Write to the rows `index` of `out`, or to all of them. `vocab_size` is that of the whole head."""
+    state, rows = SoftmaxState.of(table), slice(None) if index is None else index
+    out.logprobs[rows] = torch.nn.functional.logsigmoid(state.log_odds)
+    if out.entropy.numel() == 0:
+        return
+    own, _, mean = _label_and_mean(state, head)
+    log_total = (state.sumexp_others + (own - 1)).log1p()
+    is_top1 = (state.label >= state.row_max) & (state.sumexp_others >= 0)  # a maximum skips NaN, and the sum does not
+    mean_logit = state.raw_sum * (head.out_scale / vocab_size)
+    log_sum_sq_probs = (state.squares + (own * own - 1)).log1p() - 2 * log_total
+    out.entropy[rows] = log_total - mean
+    out.others[rows] = torch.stack([is_top1.to(own.dtype), mean_logit, log_sum_sq_probs], 1)
+
+
+def _label_and_mean(state: SoftmaxState, head: Head) -> tuple[Tensor, Tensor, Tensor]:
+    """The label's e and x, and μ = Σ p · x. The label's x is kept finite, because a bias of −inf may ban it."""
+    x = state.label_x(head.out_scale).clamp_(min=MASKED)
+    own = x.exp()
+    return own, x, (state.moment * head.out_scale + own * x) / (state.sumexp_others + own)
 
 
 def logprobs(table: Tensor) -> Tensor:
@@ -78,18 +112,17 @@ def label_entry(state: SoftmaxState, head: Head) -> Tensor:
     return -state.sumexp_others if head.softcap is None else state.sumexp_others * (state.label.square() - 1)
 
 
-def gradient_terms(state: SoftmaxState, head: Head, grad_output: Tensor, grad_entropy: Tensor | None) -> Tensor:
+def gradient_terms(head: Head, table: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> Tensor:
     """`[n, 3]` of (a, b, c): the gradient of the product is e · (a + b · (raw − shift)), and c in the label's column.
 
     A softcap multiplies both by 1 − raw². With p = e / total and μ = Σ p·x, a logit's gradient is
-    grad_output · (onehot − p) − grad_entropy · p · (x − μ).
+    grad_logprobs · (onehot − p) − grad_entropy · p · (x − μ).
     """
+    state = SoftmaxState.of(table)
     share = head.grad_scale / total(state, head.out_scale)
-    a, b, c = -grad_output, torch.zeros_like(grad_output), grad_output * state.sumexp_others
+    a, b, c = -grad_logprobs, torch.zeros_like(share), grad_logprobs * state.sumexp_others
     if grad_entropy is not None:
-        x = state.label_x(head.out_scale)
-        own = x.exp()
-        mean = (state.moment * head.out_scale + own * x) / (state.sumexp_others + own)
+        own, x, mean = _label_and_mean(state, head)
         a, b, c = a + grad_entropy * mean, grad_entropy * -head.out_scale, c + grad_entropy * own * (mean - x)
     return torch.stack([a, b, c], 1).mul_(share[:, None])
 

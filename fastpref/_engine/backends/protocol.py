@@ -1,4 +1,4 @@
-"""What a backend provides."""
+"""What a backend provides. `softmax_state` defines the state, the raw logits and their exponentials, e."""
 
 from typing import Protocol
 
@@ -6,16 +6,20 @@ from torch import Tensor
 
 from fastpref._engine.head import Head
 from fastpref._engine.rows import Rows
+from fastpref._engine.softmax_state import Results
 
 
 class Backend(Protocol):
-    """The steps that the schedules are made of. `scratch_bytes` is the memory that a step may take for itself."""
+    """The steps that the schedules are made of. `scratch_bytes` is the memory that a step may take for itself.
+
+    Every step gets at least one row. A vector with a value a row may have any stride, including 0.
+    """
 
     CHUNK_BYTES: int
     """The most memory worth giving to a chunk of exponentials that is used at once, and then overwritten."""
 
     def start_state(self, head: Head, rows: Rows) -> Tensor:
-        """A new state, which knows each label's raw logit."""
+        """A new state, which knows each label's raw logit. The shift starts there, or at `MASKED` if that is higher."""
 
     def scan(
         self,
@@ -34,10 +38,34 @@ class Backend(Protocol):
         a scan that stores is taken to be the last, and puts `label_entry` in the label's column instead of 0.
         """
 
+    def write_results(self, head: Head, state: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
+        """`softmax_state.write_results`: the log-probs and statistics of a finished state, to rows `index` of `out`."""
+
+    def gradient_terms(self, head: Head, state: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> Tensor:
+        """`softmax_state.gradient_terms`: the three numbers a row that determine the gradient of its logits."""
+
     def logit_grads(
         self, head: Head, rows: Rows, state: Tensor, terms: Tensor, out: Tensor, *, entropy: bool, scratch_bytes: int
     ) -> None:
-        """Recompute these columns, and write the gradient that `gradient_terms` describes."""
+        """Recompute these columns, and write the gradient that `terms` describes."""
+
+    def exp_to_grads(self, head: Head, state: Tensor, terms: Tensor, stored: Tensor, out: Tensor) -> None:
+        """The same gradient with no matmul, from the `stored` e of a head without a softcap. `out` may be `stored`.
+
+        With x = log e it is e · (a + b · x / out_scale). An e of 0 gives 0, and the negative entry, which is the
+        label's, gives c. An x within half the dtype's epsilon of the row's largest is replaced by the exact
+        out_scale · (row_max − shift): in a peaked row, that entry's rounding would be most of the error.
+        """
+
+    def gather_logits(self, head: Head, hidden: Tensor, ids: Tensor) -> Tensor:
+        """The raw logits at `ids`, `[n, K]` in the wide dtype. An id outside this part of the head gives 0."""
+
+    def sparse_multiply_into(
+        self, out: Tensor, offsets: Tensor, index: Tensor, values: Tensor, dense: Tensor, *, add: bool
+    ) -> None:
+        """`multiply_into` for a sparse left operand: row i is Σ values[j] · dense[index[j]], for j from offsets[i] to
+        offsets[i + 1]. A negative index is skipped. `values` has the wide dtype, and `offsets` need not start at 0.
+        """
 
     def scale_rows(self, source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
         """`out[index] = source * factors[:, None]`, rounded once."""

@@ -5,16 +5,37 @@ import math
 import torch
 from torch import Tensor
 
+from fastpref._engine.backends.torch_sparse import gather_logits, sparse_multiply_into
 from fastpref._engine.head import Head
 from fastpref._engine.matmuls import multiply_into, product, wide
 from fastpref._engine.rows import Rows
-from fastpref._engine.softmax_state import FIELDS, SoftmaxState, label_entry, settle, update_shift
+from fastpref._engine.softmax_state import (
+    FIELDS,
+    MASKED,
+    SoftmaxState,
+    gradient_terms,
+    label_entry,
+    settle,
+    update_shift,
+    write_results,
+)
 from fastpref._engine.workspace import MIB, cut, cut_evenly
 
-__all__ = ["CHUNK_BYTES", "logit_grads", "multiply_into", "scale_rows", "scan", "start_state"]
+__all__ = [
+    "CHUNK_BYTES",
+    "exp_to_grads",
+    "gather_logits",
+    "gradient_terms",
+    "logit_grads",
+    "multiply_into",
+    "scale_rows",
+    "scan",
+    "sparse_multiply_into",
+    "start_state",
+    "write_results",
+]
 
 CHUNK_BYTES = 320 * MIB
-_MASKED = -1e30  # finite, so that e · raw is 0 and not NaN
 _BLOCKS_ALIVE = 3
 _LOWEST_EXPONENT = {torch.float32: -87.0, torch.float64: -708.0}
 
@@ -28,8 +49,8 @@ def start_state(head: Head, rows: Rows) -> Tensor:
         labelled = head._replace(weight=head.weight[own], bias=None if head.bias is None else head.bias[own])
         state.label[block] = _raw_logits(labelled, rows.hidden[block]).diagonal()
     state.label.masked_fill_(~here[:, 0], 0)
-    state.shift.copy_(state.label)
-    state.row_max.fill_(_MASKED)
+    torch.clamp(state.label, min=MASKED, out=state.shift)
+    state.row_max.fill_(MASKED)
     return table
 
 
@@ -75,9 +96,20 @@ def logit_grads(
             bend = None if head.softcap is None else above.square().neg_().add_(1)
             above.sub_(shift)
             grad = _exp(above, head.out_scale, in_place=not entropy)
-            grad.mul_(above.clamp_(min=_MASKED).mul_(b).add_(a) if entropy else a)
+            grad.mul_(above.clamp_(min=MASKED).mul_(b).add_(a) if entropy else a)
             _put_at_labels(grad, head.part(columns), part, c)
             out[block, columns] = grad if bend is None else grad.mul_(bend)
+
+
+def exp_to_grads(head: Head, state: Tensor, terms: Tensor, stored: Tensor, out: Tensor) -> None:
+    fields, rounding = SoftmaxState.of(state), torch.finfo(stored.dtype).eps / 2
+    tops = ((fields.row_max - fields.shift) * head.out_scale).clamp_(min=MASKED)[:, None]
+    most = 2**17 if stored.device.type == "cpu" else 2**21
+    for block in cut(stored.shape[0], max(most // stored.shape[1], 1)):
+        e, top, (a, b, c) = stored[block].to(terms.dtype), tops[block], terms[block].split(1, 1)
+        x = e.clamp(min=torch.finfo(e.dtype).tiny).log_()
+        torch.where(x > top - rounding, top, x, out=x)
+        out[block] = torch.where(e < 0, c, x.mul_(b / head.out_scale).add_(a).mul_(e), out=x)
 
 
 def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
@@ -91,13 +123,13 @@ def _scan_block(head: Head, rows: Rows, table: Tensor, out: Tensor | None, stats
     bend = None if out is None or head.softcap is None else raw.square().neg_().add_(1)
     if stats:
         state.raw_sum.add_(raw.sum(1))
-    _put_at_labels(raw, head, rows, raw.new_full((1, 1), _MASKED))
+    _put_at_labels(raw, head, rows, raw.new_full((1, 1), MASKED))
     update_shift(table, raw.amax(1), head.out_scale)
     above = raw.sub_(state.shift[:, None])
     e = _exp(above, head.out_scale, in_place=not stats)
     state.sumexp_others.add_(e.sum(1))
     if stats:
-        state.moment.add_(above.clamp_(min=_MASKED).mul_(e).sum(1))
+        state.moment.add_(above.clamp_(min=MASKED).mul_(e).sum(1))
         state.squares.add_(torch.square(e, out=above).sum(1))
     if out is not None:
         out.copy_(e if bend is None else e.mul_(bend))
