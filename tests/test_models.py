@@ -91,7 +91,6 @@ def test_other_transforms_are_refused(change):
         (lambda m: setattr(m, "lm_head", torch.nn.Sequential(m.lm_head)), "not a Linear"),
         (lambda m: setattr(m.lm_head, "forward", lambda h: h @ m.lm_head.weight.T), "forward replaced"),
         (lambda m: m.lm_head.register_forward_hook(lambda _, h, z: z.abs()), "something other than"),
-        (lambda m: m.register_forward_hook(lambda _, x, out: type(out)(logits=out.logits * 2)), "by a hook"),
         (lambda m: setattr(m, "get_output_embeddings", lambda spare=torch.nn.Linear(1, 1): spare), "0 times"),  # noqa: B008
         (lambda m: setattr(m, "get_output_embeddings", lambda: None), "AutoModelForCausalLM"),
     ],

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +46,7 @@ def check_packing(model: Any, backend: str = "auto", seed: int = 0, lengths: Any
     handle, sizes = ModelHandle.of(model), [size for row in lengths for size in row]
     parts = _text(model, seed, sum(sizes)).split(sizes)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # the note says it
-        obstacle = obstacle_to_sharing(handle, partial(head_states, handle))
+        obstacle = obstacle_to_sharing(handle, head_states)
     batch = hf.pack_pairs(parts[0::3], parts[1::3], parts[2::3])
 
     def one_by_one(model: Any) -> Tensor:

@@ -11,9 +11,10 @@ from fastpref._api.inputs import prepare
 from fastpref._api.options import Options, split_head_options
 from fastpref._autograd.schedule import logprobs_of, stats_of
 from fastpref._engine.rows import scored_positions
+from fastpref.hf._model.fused_pass import fused_pass
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.head_call import Operands, with_head_replaced
-from fastpref.hf._model.transform import transform_of
+from fastpref.hf._model.head_call import Operands
+from fastpref.hf._model.transform import Transform
 
 
 class ModelStats(NamedTuple):
@@ -66,26 +67,14 @@ def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 def score(
     handle: ModelHandle, inputs: dict[str, Any], targets: Targets, options: dict[str, Any], *, stats: bool
 ) -> HeadOutputs:
-    vocabulary, logit_scale, softcap = transform_of(handle)
-    positions = torch.from_numpy(scored_positions(targets.on_host, options.get("ignore_index", -100), vocabulary))
-    found: list[Tensor] = []
+    def compute(operands: Operands, transform: Transform) -> list[Tensor]:
+        positions = scored_positions(targets.on_host, options.get("ignore_index", -100), transform.vocab_size)
+        tensors = targets.states(operands.hidden), operands.weight, targets.labels.to(operands.hidden.device)
+        settings = {"bias": operands.bias, "logit_scale": transform.logit_scale, "softcap": transform.softcap}
+        prepared = prepare(*tensors, **settings, **options)._replace(positions=torch.from_numpy(positions))
+        return list(stats_of(prepared)) if stats else [logprobs_of(prepared)]
 
-    def fused(operands: Operands) -> Tensor:
-        hidden, weight, bias = operands
-        if weight.shape[0] > vocabulary:
-            weight, bias = weight[:vocabulary], None if bias is None else bias[:vocabulary]
-        tensors = targets.states(hidden), weight, targets.labels.to(hidden.device)
-        prepared = prepare(*tensors, bias=bias, logit_scale=logit_scale, softcap=softcap, **options)
-        prepared = prepared._replace(positions=positions)
-        found.extend(stats_of(prepared) if stats else [logprobs_of(prepared)])
-        # A zero that depends on the log-probs stands in for the logits. It passes through the model's scale and
-        # softcap, and gives DDP and FSDP the outputs that they hang their backward hooks on, while the real values
-        # escape their casts.
-        return found[0][..., :0].sum().view(1, 1, 1).clone()
-
-    inputs = {"use_cache": False} | inputs | {"return_dict": True}
-    output = with_head_replaced(handle, lambda: handle.forward(**inputs), fused)
-    zero = output.logits.flatten()[0].to(found[0].device)
-    values = [(each + zero if each.requires_grad else each).to(targets.labels.device) for each in found]
+    values, output = fused_pass(handle, inputs, compute)
     aux_loss = getattr(output, "aux_loss", None)
+    values = [each.to(targets.labels.device) for each in values]
     return HeadOutputs(values, aux_loss if isinstance(aux_loss, Tensor) else None)

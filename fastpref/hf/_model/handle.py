@@ -1,12 +1,17 @@
 """A user's model, seen through whatever wraps it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+
+from fastpref.hf._compat import PreTrainedConfig
+from fastpref.hf._model.dispatch import overriding, runs_forward_of
+from fastpref.hf._model.overrides import Attention, Function, Overrides, Result
 
 Forward = Callable[..., Any]
 
@@ -15,6 +20,7 @@ class ModelHandle(NamedTuple):
     core: Any  # the Transformers model itself
     forward: Forward  # the way in, through every wrapper
     probe: Forward  # for trial runs: past DDP and torch.compile, but through PEFT's and FSDP's hooks
+    root: nn.Module | None = None  # PEFT's wrapper around the core, or the core
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelHandle":
@@ -32,34 +38,99 @@ class ModelHandle(NamedTuple):
         inner = model
         while wrapped := inner._modules.get("module") or inner._modules.get("_orig_mod"):
             inner = wrapped
-        return cls(core, model, inner)
+        return cls(core, model, inner, inner)
 
     @property
     def name(self) -> str:
         return type(self.core).__name__
 
     @property
+    def embeddings(self) -> Any:
+        """The table of input embeddings, inside any of PEFT's wrappers."""
+        layer = self.core.get_input_embeddings()
+        return next((module for module in layer.modules() if isinstance(module, nn.Embedding)), layer)
+
+    @property
     def device(self) -> torch.device:
         """Where token ids go. An offloaded model takes them from the host."""
-        device: torch.device = self.core.get_input_embeddings().weight.device
+        device: torch.device = self.embeddings.weight.device
         return torch.device("cpu") if device.type == "meta" else device
 
     @property
     def context(self) -> int | None:
-        """The most positions that the model's configuration allows."""
-        limit = getattr(self.core.config.get_text_config(), "max_position_embeddings", None)
-        return limit if limit is not None and limit > 0 else None
+        """The most positions that the model's configuration allows, with what RoPE scaling adds to them."""
+        config = self.core.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None)
+        if limit is None or limit <= 0:
+            return None
+        rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+        scalings = [each for each in (rope, *rope.values()) if isinstance(each, Mapping)]  # or one a kind of layer
+        return max(limit, *(_scaled_context(scaling, limit) for scaling in scalings))
 
     @property
     def learns_prompt(self) -> bool:
         """Whether PEFT puts virtual tokens before the input."""
-        return bool(getattr(getattr(self.probe, "active_peft_config", None), "is_prompt_learning", False))
+        return bool(getattr(getattr(self.root, "active_peft_config", None), "is_prompt_learning", False))
+
+    def modules(self) -> Iterator[nn.Module]:
+        return (self.core if self.root is None else self.root).modules()
+
+    def configs(self) -> list[Any]:
+        found = (vars(module).get("config") for module in self.core.modules())
+        return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+
+    def fingerprint(self) -> object:
+        """Compares unequal once a submodule, a hook, a replaced `forward` or a configuration has changed."""
+        modules = [
+            (type(m), *map(_code, (*m._forward_pre_hooks.values(), m.forward, *m._forward_hooks.values())))
+            for m in self.modules()
+        ]
+        settings = [repr(vars(config) | {"use_cache": None}) for config in self.configs()]  # trainers toggle that one
+        return modules, settings, self.learns_prompt
+
+    def with_overrides(
+        self,
+        *,
+        calls: Mapping[nn.Module, Function] | None = None,
+        attributes: Mapping[tuple[nn.Module, str], Any] | None = None,
+        attention: tuple[Function, Function] | None = None,
+    ) -> "ModelHandle":
+        """A handle whose passes, and their recomputation in backward, differ from the model's own.
+
+        Args:
+            calls: For a submodule, `replacement(call, *args, **kwargs)`, where `call` runs it with its hooks.
+            attributes: For a submodule and the name of a plain attribute, the value that the pass reads.
+            attention: Functions as for Transformers' `AttentionInterface` and `AttentionMaskInterface`.
+        """
+        named = None if attention is None else Attention(*attention, frozenset(map(id, self.configs())))
+        overrides = Overrides(calls=calls or {}, attributes=attributes or {}, attention=named)
+
+        def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            return overriding(overrides, partial(forward, *args, **kwargs))
+
+        return self._replace(forward=partial(run, self.forward), probe=partial(run, self.probe))
+
+    def evaluate(self, function: Callable[[], Result]) -> Result:
+        """`function()`, in which this thread runs the model without gradients and as in evaluation mode."""
+        # In evaluation mode bitsandbytes repacks its weights for good, into a form that passes no gradient.
+        modes = {module: type(module).__module__.startswith("bitsandbytes") for module in self.modules()}
+        changed = {
+            (module, "training"): mode
+            for module, mode in modes.items()
+            if module.training != mode and not runs_forward_of(module, nn.Linear)
+        }
+        return overriding(Overrides(attributes=changed), torch.no_grad()(function))
+
+    def trial(self, function: Callable[[], Result]) -> Result:
+        """`evaluate`, for a pass that the user did not ask for: it leaves the random number generators as they were."""
+        device = self.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            return self.evaluate(function)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No gradient and no dropout. Afterwards each module is in the mode that it had."""
-        root = self.probe if isinstance(self.probe, nn.Module) else self.core
-        training = [module for module in root.modules() if module.training]
+        """Superseded by `evaluate` and `trial`."""
+        training = [module for module in self.modules() if module.training]
         try:
             for module in training:
                 module.training = False
@@ -68,3 +139,15 @@ class ModelHandle(NamedTuple):
         finally:
             for module in training:
                 module.training = True
+
+
+def _scaled_context(scaling: Mapping[str, Any], limit: int) -> int:
+    if scaling.get("rope_type", scaling.get("type")) not in ("linear", "dynamic", "yarn"):
+        return limit
+    return int((scaling.get("factor") or 1) * (scaling.get("original_max_position_embeddings") or limit))
+
+
+def _code(function: Any) -> object:
+    """What a callable runs. It is the same for a hook that was removed and added again, and before our dispatcher."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__qualname__", type(function))

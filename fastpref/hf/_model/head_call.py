@@ -6,7 +6,6 @@ loaded it if it was offloaded.
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from fastpref._autograd.vocab_parallel import is_distributed
+from fastpref.hf._model.dispatch import has_own_forward, overriding, runs_forward_of
 from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._model.overrides import Overrides
 
 
 class Operands(NamedTuple):
@@ -29,22 +30,16 @@ def with_head_replaced(handle: ModelHandle, run: Callable[[], Any], replacement:
     """`run()`, in which the head must be called once."""
     calls: list[nn.Module] = []
 
-    @torch.compiler.disable
-    def forward(layer: nn.Module, hidden: Tensor) -> Tensor:
+    def forward(layer: Any, original: object, hidden: Tensor) -> Tensor:
         calls.append(layer)
         if is_distributed(layer.weight):
             raise refusal(handle, "is tensor-parallel")
         return replacement(_operands(handle, layer, hidden))
 
-    with ExitStack() as undo:
-        for layer in _layers(handle, head_of(handle)):
-            own = vars(layer)
-            slot = "_old_forward" if "_hf_hook" in own else "forward"  # Accelerate's wrapper must still run
-            if slot == "forward" and getattr(layer.forward, "__func__", None) is not type(layer).forward:
-                raise refusal(handle, "has had its forward replaced")
-            undo.callback(partial(own.update, {slot: own[slot]}) if slot in own else partial(own.pop, slot))
-            own[slot] = partial(forward, layer)
-        output = run()
+    layers = _layers(handle, head_of(handle))
+    if not all(map(has_own_forward, layers)):
+        raise refusal(handle, "has had its forward replaced")
+    output = overriding(Overrides(forwards={layer: partial(forward, layer) for layer in layers}), run)
     if len(calls) != 1:
         raise refusal(handle, f"is called {len(calls)} times in a forward pass, not once")
     return output
@@ -71,13 +66,13 @@ def _layers(handle: ModelHandle, head: Any) -> list[nn.Module]:
             layer for each in (head.original_module, *head.modules_to_save.values()) for layer in _layers(handle, each)
         ]
     base = head.base_layer if _is_peft(head, "peft.tuners.lora.layer", "Linear") else head
-    if type(base).forward is not nn.Linear.forward:
+    if not runs_forward_of(base, nn.Linear):
         raise refusal(handle, f"is a {type(base).__module__}.{type(base).__name__}, not a Linear with or without LoRA")
     return [head]
 
 
 def _is_peft(layer: nn.Module, module: str, name: str) -> bool:
-    return module in sys.modules and type(layer).forward is getattr(sys.modules[module], name).forward
+    return module in sys.modules and runs_forward_of(layer, getattr(sys.modules[module], name))
 
 
 def _operands(handle: ModelHandle, layer: Any, hidden: Tensor) -> Operands:

@@ -1,11 +1,15 @@
-"""What a model does to its head's output, found by trying it: the head returns known values, and we fit the logits."""
+"""What a model does to its head's output. The head returns known values, and we fit the logits that come out.
 
-from contextlib import ExitStack
+A trial finds the transform. Every real pass then sends the same values through the model, so a transform that is no
+longer true is noticed before its results are used.
+"""
+
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head_call import Operands, head_of, refusal, with_head_replaced
@@ -15,64 +19,103 @@ _BANNED = -1e4  # a logit this low has probability 0 in float32
 
 
 class Transform(NamedTuple):
-    vocabulary: int  # the head's rows beyond these are padding
+    vocab_size: int  # the head's rows beyond these are padding
     logit_scale: float
     softcap: float | None
 
+    @property
+    def vocabulary(self) -> int:
+        return self.vocab_size
 
-_KNOWN: WeakKeyDictionary[nn.Module, tuple[int, Transform]] = WeakKeyDictionary()
+    def explains(self, given: Tensor, logits: Tensor) -> bool:
+        """Whether a model whose head returned `given` would return `logits`."""
+        if logits.shape[:-1] != given.shape[:-1] or not self.vocab_size <= min(logits.shape[-1], given.shape[-1]):
+            return False
+        given, logits = given.detach().to(logits.device), logits.detach().float()
+        fitted = given[..., : self.vocab_size] * self.logit_scale
+        if self.softcap is not None:
+            fitted = self.softcap * torch.tanh(fitted / self.softcap)
+        real, padding = logits[..., : self.vocab_size], logits[..., self.vocab_size :]
+        # Logits that all fit 16 bits have been rounded by a wrapper, as FSDP's `output_dtype` does.
+        rounded = (real == real.bfloat16()).all() | (real == real.half()).all()
+        tolerance = torch.where(rounded, 2e-2, 1e-5) * fitted.abs() + torch.where(rounded, 1e-7, 0)
+        return bool(((real - fitted).abs() <= tolerance).all() & (padding <= _BANNED).all())
+
+
+_LAST_SEEN: WeakKeyDictionary[nn.Module, tuple[int, Transform]] = WeakKeyDictionary()
 
 
 def transform_of(handle: ModelHandle) -> Transform:
-    """Measured once a model, and again if its head is resized."""
-    rows = getattr(head_of(handle), "out_features", 0)
-    if _KNOWN.get(handle.core, (None,))[0] != rows:
-        _KNOWN[handle.core] = rows, _fit(handle, *_respond(handle))
-    return _KNOWN[handle.core][1]
+    """The transform that this model had last. It is a guess, until `Transform.explains` has confirmed it."""
+    rows, transform = _LAST_SEEN.get(handle.core, (None, None))
+    return transform if transform is not None and rows == _rows(handle) else measure(handle)
 
 
-def _respond(handle: ModelHandle) -> tuple[Tensor, Tensor]:
-    """What the head returned at four positions (0, a tiny value, a huge one, a signed ramp), and the logits there."""
-    given, outputs = [], []
+def measure(handle: ModelHandle) -> Transform:
+    """Find the transform from a pass over four tokens, or refuse the model."""
+    given = []
 
-    def ramp(operands: Operands) -> Tensor:
-        hidden, rows = operands.hidden, operands.weight.shape[0]
-        values = hidden.new_zeros((*hidden.shape[:-1], rows), dtype=torch.float32)
-        if values.ndim != 3 or values.shape[1] < 4:
-            raise refusal(handle, f"is given states of shape {list(hidden.shape)} for 4 tokens")
-        values[:, -3], values[:, -2] = _TINY, _HUGE
-        values[:, -1] = torch.linspace(-200, 200, rows, device=hidden.device).round()
-        given.append(values[0, -4:].clone())
-        return values
-
-    def record(module: nn.Module, arguments: Any, output: Any) -> None:
-        outputs.append(output)
+    def head(operands: Operands) -> Tensor:
+        given.append(probe_values(operands.weight))
+        return given[0].clone().as_subclass(_Unrounded)
 
     ids = torch.zeros((1, 4), dtype=torch.long, device=handle.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
-    with handle.evaluating(), ExitStack() as hooks:
-        # FSDP2 may round the outputs of the head and of the model. These hooks come after the one and before the other.
-        hooks.enter_context(head_of(handle).register_forward_hook(lambda module, arguments, output: output.float()))
-        for module in (handle.core, handle.probe):
-            if isinstance(module, nn.Module):
-                hooks.enter_context(module.register_forward_hook(record, prepend=True))
-        outputs.append(with_head_replaced(handle, lambda: handle.probe(**inputs), ramp))
-    exact, final = (output.logits[0, -4:].cpu().double() for output in (outputs[0], outputs[-1]))
-    if exact.shape != final.shape or not torch.allclose(exact.clamp(min=_BANNED), final.clamp(min=_BANNED), 1e-2, 1e-6):
-        raise refusal(handle, "has its logits changed by a hook or a wrapper")
-    return given[0].cpu().double(), exact
+    output = handle.trial(lambda: with_head_replaced(handle, lambda: handle.probe(**inputs), head))
+    transform = _fit(handle, given[0], output.logits.as_subclass(Tensor))
+    _LAST_SEEN[handle.core] = _rows(handle), transform
+    return transform
+
+
+def probe_values(weight: Tensor) -> Tensor:
+    """`[1, 4, V]` logits for a head to return: 0, a tiny value, a huge one, and a signed ramp."""
+    values = weight.new_zeros((1, 4, weight.shape[0]), dtype=torch.float32)
+    values[:, 1], values[:, 2] = _TINY, _HUGE
+    values[:, 3] = torch.linspace(-200, 200, weight.shape[0], dtype=torch.float32, device=weight.device).round()
+    return values
+
+
+def is_learned(head_node: Any, logits: Tensor) -> bool:
+    """Whether something that wants a gradient enters the logits after the head, whose output came from `head_node`."""
+    if head_node is None:
+        return logits.requires_grad
+    foreign, leads_to_head = [], {head_node: True}
+
+    def visit(node: Any) -> bool:
+        if node not in leads_to_head:
+            later = node._sequence_nr() > head_node._sequence_nr()
+            earlier = [each for each, _ in node.next_functions if each is not None] if later else []
+            others = [each for each in earlier if not visit(each)]
+            leads_to_head[node] = len(others) < len(earlier)
+            if leads_to_head[node]:  # DDP and the compiler pass the logits and an auxiliary loss through one function
+                foreign.extend(x for x in others if not isinstance(node, BackwardCFunction) or hasattr(x, "variable"))
+        return leads_to_head[node]
+
+    return logits.grad_fn is not None and visit(logits.grad_fn) and bool(foreign)
+
+
+class _Unrounded(Tensor):
+    """Keeps its precision when FSDP casts the output of the head or of the model."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        moved = super().to(*args, **kwargs)
+        return super().to(moved.device) if moved.element_size() == 2 else moved
+
+
+def _rows(handle: ModelHandle) -> int:
+    return getattr(head_of(handle), "out_features", 0)
 
 
 def _fit(handle: ModelHandle, given: Tensor, logits: Tensor) -> Transform:
-    vocabulary = int((logits[2] > _BANNED).sum())
-    if not 0 < vocabulary <= given.shape[1] or (logits[:, vocabulary:] > _BANNED).any():
+    if logits.shape[:-1] != given.shape[:-1]:
+        raise refusal(handle, "has its logits reshaped or cut")
+    _, tiny, huge, _ = logits[0].double().cpu()
+    vocab_size = int((huge > _BANNED).sum())
+    if not 0 < vocab_size <= given.shape[-1] or (logits[..., vocab_size:] > _BANNED).any():
         raise refusal(handle, "has some of its logits masked or moved")
-    given, logits = given[:, :vocabulary], logits[:, :vocabulary]
-    scale, top = float(logits[1, 0]) / _TINY, float(logits[2, 0])
+    scale, top = float(tiny[0]) / _TINY, float(huge[0])
     softcap = top if 0 < top < 0.99 * scale * _HUGE else None
-    if softcap is not None and abs(scale - 1) < 1e-6:
-        scale = 1.0
-    fitted = given * scale if softcap is None else softcap * torch.tanh(given * scale / softcap)
-    if not (scale > 0 and torch.allclose(logits, fitted, rtol=1e-5, atol=0)):
+    transform = Transform(vocab_size, 1.0 if softcap is not None and abs(scale - 1) < 1e-6 else scale, softcap)
+    if not (scale > 0 and transform.explains(given, logits)):
         raise refusal(handle, "is followed by something other than a scale, a softcap and trimmed padding")
-    return Transform(vocabulary, scale, softcap)
+    return transform

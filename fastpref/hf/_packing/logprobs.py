@@ -84,7 +84,7 @@ def score_packed(
 ) -> HeadOutputs:
     """Values for every completion token in order, or for those at the indices `wanted`."""
     options, others = split_options(keywords)
-    with laid_out(handle, partial(head_states, handle), batch, transform_of(handle).vocabulary) as (inputs, layout):
+    with laid_out(handle, head_states, batch, transform_of(handle).vocab_size) as (running, inputs, layout):
         sources, labels, on_host = layout.sources, layout.labels, batch._labels
         if wanted is not None:
             index = upload(wanted, handle.device)
@@ -94,7 +94,7 @@ def score_packed(
             hidden = hidden[:, -inputs["input_ids"].shape[1] :] if handle.learns_prompt else hidden
             return hidden.flatten(0, 1).index_select(0, sources.to(hidden.device))
 
-        return score(handle, inputs | others, Targets(labels, torch.from_numpy(on_host), states), options, stats=stats)
+        return score(running, inputs | others, Targets(labels, torch.from_numpy(on_host), states), options, stats=stats)
 
 
 def head_states(handle: ModelHandle, inputs: dict[str, Any]) -> Tensor:

@@ -41,8 +41,8 @@ class RewardModel(nn.Module):
         if isinstance(input_ids, PackedBatch):
             if attention_mask is not None:
                 raise ValueError("A PackedBatch has no padding. Leave attention_mask out.")
-            with laid_out(ModelHandle.of(self.backbone), self._states, input_ids, None) as (inputs, layout):
-                hidden = self._states(inputs).flatten(0, 1)
+            with laid_out(ModelHandle.of(self.backbone), _states_through, input_ids, None) as (handle, inputs, layout):
+                hidden = _states_through(handle, inputs).flatten(0, 1)
             return scalar_head(hidden[layout.ends.to(hidden.device)], self.reward_head.weight)
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         if input_ids.ndim != 2 or mask.shape != input_ids.shape:
@@ -91,3 +91,8 @@ class RewardModel(nn.Module):
     def _states(self, inputs: dict[str, Any]) -> Tensor:
         hidden: Tensor = self.backbone(**inputs, return_dict=True).last_hidden_state
         return hidden
+
+
+def _states_through(handle: ModelHandle, inputs: dict[str, Any]) -> Tensor:
+    hidden: Tensor = handle.forward(**inputs, return_dict=True).last_hidden_state
+    return hidden
