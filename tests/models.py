@@ -48,6 +48,8 @@ UNSHARED = {
     "llama4_text": EXPERTS | {"attention_chunk_size": 32, "head_dim": 8, "intermediate_size_mlp": 48},
 }
 FAMILIES = SHARING | UNSHARED
+IDS = torch.randint(2, V - 1, (2, 9), generator=torch.Generator().manual_seed(0))
+PAIRS = [[5, 6, 7], [8]], [[9, 10], [11, 12, 13]], [[14, 15, 16, 17], [18]]
 
 
 def tiny(family="llama", dtype=torch.float32, device="cpu", **changes):
@@ -83,3 +85,18 @@ def with_lora(model, **options):
 
 def snapshot(model):
     return [(set(vars(m)), m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()]
+
+
+def own_logprobs(logits, ids=IDS):
+    return logits[:, -ids.shape[1] : -1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+
+
+def own_pair_logprobs(model):
+    """`[2, pairs]` sums for `PAIRS`, from the model's own logits, one sequence at a time."""
+
+    def alone(prompt, completion):
+        ids = torch.tensor([prompt + completion])
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
+        return own_logprobs(logits, ids)[0, len(prompt) - 1 :].sum()
+
+    return torch.stack([torch.stack(list(map(alone, PAIRS[0], side))) for side in PAIRS[1:]])

@@ -1,5 +1,7 @@
 """fastpref for Transformers models: log-probs through a model's own forward, packed batches, and two scorers."""
 
+from fastpref.hf._data.pairs import tokenize_pairs
+from fastpref.hf._data.rows import load_rows
 from fastpref.hf._model.fused import ModelStats
 from fastpref.hf._model.padded import model_logprobs, model_stats
 from fastpref.hf._packing.batch import PackedBatch, pack_groups, pack_pairs
@@ -18,9 +20,11 @@ __all__ = [
     "collate_pairs",
     "group_logprobs",
     "group_stats",
+    "load_rows",
     "model_logprobs",
     "model_stats",
     "pack_groups",
     "pack_pairs",
     "pair_logprobs",
+    "tokenize_pairs",
 ]

@@ -78,7 +78,7 @@ def _method_dispatcher(cls: Any, name: str) -> Function:
 
     @functools.wraps(getattr(cls, name))
     def dispatcher(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if name == "forward" or torch.compiler.is_compiling():  # the summary does not reach a recomputation
             replaced = len(summary.kinds) > 0 and kind_of(module) in summary.kinds
         else:
             replaced = _eagerly(replacement_for, module) is not None

@@ -59,7 +59,7 @@ def measure(handle: ModelHandle) -> Transform:
         given.append(probe_values(operands.weight))
         return given[0].clone().as_subclass(_Unrounded)
 
-    ids = torch.zeros((1, 4), dtype=torch.long, device=handle.device)
+    ids = torch.full((1, 4), handle.embeddings.num_embeddings // 3, device=handle.device)  # no special token
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
     output = handle.trial(lambda: with_head_replaced(handle, lambda: handle.probe(**inputs), head))
     transform = _fit(handle, given[0], output.logits.as_subclass(Tensor))
