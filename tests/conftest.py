@@ -28,11 +28,12 @@ def _seed():
 
 
 @pytest.fixture
-def device():
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def device(request):
+    on_cpu_kernels = "backend" in request.fixturenames and request.getfixturevalue("backend") == "cpu"
+    return "cuda" if torch.cuda.is_available() and not on_cpu_kernels else "cpu"
 
 
-@pytest.fixture(params=["triton", "torch"])
+@pytest.fixture(params=["triton", "torch", "cpu"])
 def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton")

@@ -1,5 +1,7 @@
 """Matrix products that sum in float32 or wider, whatever the inputs. On a GPU each is one cuBLAS call."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -12,24 +14,48 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def has_bfloat16_instructions() -> bool:
+    """Whether oneDNN multiplies bfloat16 in hardware here. The variables that hold it or ATen to less are respected."""
+    return _has_avx512_bfloat16() and torch.backends.mkldnn.enabled
+
+
+@functools.cache
+def _has_avx512_bfloat16() -> bool:
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.cpu._is_avx512_bf16_supported()
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, not rounded to a 16-bit dtype."""
+    """`a @ b`, as exact as if the operands were in the wide dtype."""
     out = a.new_empty((a.shape[0], b.shape[1]), dtype=wide(a.dtype))
-    multiply_into(out, a, b, add=False)
+    (multiply_into if a.is_cuda or a.dtype == out.dtype else _multiply_widened)(out, a, b, add=False)
     return out
 
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, rounded once. `out` has the operands' dtype or the wide one."""
+    stays_narrow = a.is_cpu and a.dtype == torch.bfloat16 and has_bfloat16_instructions()
     if a.is_cuda and out.dtype != a.dtype:
         torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
-    elif a.is_cuda or a.dtype == wide(a.dtype):
+    elif a.is_cuda or a.dtype == wide(a.dtype) or (stays_narrow and out.dtype == a.dtype):
         out.addmm_(a, b, beta=int(add))
+    elif stays_narrow:  # a CPU matmul returns 8 bits, so a second one finds the next 8
+        rounded = a @ b
+        (out.add_ if add else out.copy_)(rounded)
+        out.add_(rounded.addmm_(a, b, beta=-1))
     else:
-        for rows in cut(out.shape[0], _SLAB):
-            for columns in cut(out.shape[1], 8 * _SLAB):
-                block = out[rows, columns]
-                total = block.float() if add else torch.zeros_like(block, dtype=torch.float32)
-                for inner in cut(a.shape[1], _SLAB):
-                    total.addmm_(a[rows, inner].float(), b[inner, columns].float())
-                block.copy_(total)
+        _multiply_widened(out, a, b, add=add)
+
+
+def _multiply_widened(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+    for rows in cut(out.shape[0], _SLAB):
+        for columns in cut(out.shape[1], 8 * _SLAB):
+            block = out[rows, columns]
+            total = block.float() if add else torch.zeros_like(block, dtype=torch.float32)
+            for inner in cut(a.shape[1], _SLAB):
+                total.addmm_(a[rows, inner].float(), b[inner, columns].float())
+            block.copy_(total)

@@ -1,0 +1,88 @@
+"""The `Backend` steps on the C++ kernels. Importing this module builds or loads them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpref._engine import softmax_state
+from fastpref._engine.head import Head
+from fastpref._engine.matmuls import has_bfloat16_instructions
+from fastpref._engine.rows import Rows
+from fastpref._engine.softmax_state import FIELDS, HEADROOM, SoftmaxState
+from fastpref._engine.workspace import MIB, cut_evenly
+from fastpref.kernels.cpu import build
+
+build.load({"FASTPREF_STATE_FIELDS": ",".join(SoftmaxState._fields), "FASTPREF_HEADROOM": f"{HEADROOM}f"})
+_kernels = torch.ops.fastpref_cpu
+
+CHUNK_BYTES = 4 * MIB * max(torch.get_num_threads(), 2)  # so that a chunk stays in the last level of cache
+_MOST_TOKENS = 2048  # likewise for the packed hidden states, which every block of the vocabulary reads
+
+# These are a few values a token, so PyTorch is as fast.
+write_results, gradient_terms = softmax_state.write_results, softmax_state.gradient_terms
+
+
+def start_state(head: Head, rows: Rows) -> Tensor:
+    state = rows.hidden.new_empty((rows.n, FIELDS), dtype=torch.float32)
+    for block in cut_evenly(rows.n, _MOST_TOKENS):
+        _kernels.start_states(*_operands(head, rows.part(block), state[block]))
+    return state
+
+
+def scan(
+    head: Head,
+    rows: Rows,
+    state: Tensor,
+    *,
+    stats: bool,
+    scratch_bytes: int,
+    stored: Tensor | None = None,
+    summed: Tensor | None = None,
+) -> None:
+    for block in cut_evenly(rows.n, _MOST_TOKENS):
+        outputs = (None if tensor is None else tensor[block] for tensor in (stored, summed))
+        _kernels.scan(*_operands(head, rows.part(block), state[block]), stats, *outputs)
+
+
+def logit_grads(
+    head: Head, rows: Rows, state: Tensor, terms: Tensor, out: Tensor, *, entropy: bool, scratch_bytes: int
+) -> None:
+    for block in cut_evenly(rows.n, _MOST_TOKENS):
+        _kernels.logit_grads(*_operands(head, rows.part(block), state[block]), terms[block], out[block])
+
+
+def exp_to_grads(head: Head, state: Tensor, terms: Tensor, stored: Tensor, out: Tensor) -> None:
+    _kernels.exp_to_grads(state, terms, head.out_scale, stored, out)
+
+
+def gather_logits(head: Head, hidden: Tensor, ids: Tensor) -> Tensor:
+    logits: Tensor = _kernels.gather_logits(*_head(head), hidden, ids)
+    return logits
+
+
+def sparse_multiply_into(
+    out: Tensor, offsets: Tensor, index: Tensor, values: Tensor, dense: Tensor, *, add: bool
+) -> None:
+    _kernels.sparse_multiply_into(out, offsets, index.contiguous(), values.contiguous(), dense, add)
+
+
+def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
+    _kernels.scale_rows(source, factors, out, index)
+
+
+def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+    _kernels.multiply_into(out, a, b, add, _is_paired(a))
+
+
+def _operands(head: Head, rows: Rows, state: Tensor) -> tuple[Any, ...]:
+    return *_head(head), rows.hidden, rows.labels, state, _is_paired(rows.hidden)
+
+
+def _head(head: Head) -> tuple[Any, ...]:
+    return head.weight, head.bias, head.start, head.out_scale, head.tanh_scale
+
+
+def _is_paired(operand: Tensor) -> bool:
+    """Whether to multiply in bfloat16. Otherwise operands are widened to float32, a block at a time."""
+    return operand.dtype == torch.bfloat16 and has_bfloat16_instructions()

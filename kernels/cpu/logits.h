@@ -1,0 +1,98 @@
+// Tiles of raw logits. Vocabulary entries are a tile's rows and tokens its columns, so that a token is one vector lane,
+// and its maximum and its sums run down the tile with no reduction across lanes.
+#pragma once
+
+#include "tiles.h"
+
+namespace fastpref {
+
+// One token's running softmax. The build names its fields, from their one definition in Python.
+struct SoftmaxState {
+  float FASTPREF_STATE_FIELDS;
+};
+
+// The head, or the part of it from vocabulary entry `start` on.
+struct Head {
+  Matrix weight;
+  const float* bias;  // or null
+  int64_t start;
+  float out_scale;                  // a logit is this times its raw logit
+  std::optional<float> tanh_scale;  // under a softcap, a raw logit is the tanh of this times the product
+
+  bool holds(int64_t row) const { return 0 <= row && row < weight.rows; }
+
+  Vec raw_logit(Vec product, int64_t row) const {
+    if (bias) product = product + Vec(bias[row]);
+    return tanh_scale ? tanh(product * Vec(*tanh_scale)) : product;
+  }
+};
+
+// A head, and the tokens that it scores.
+struct Operands : Head {
+  Matrix hidden;
+  const int64_t* labels;
+  SoftmaxState* states;
+  bool paired;
+
+  // The label's row of `weight`, which may lie outside it.
+  int64_t label_row(int64_t token) const { return labels[token] - start; }
+};
+
+// Calls `visit(tile)` for every tile of raw logits.
+template <class Visit>
+void for_each_logit_tile(const Operands& operands, const Visit& visit) {
+  for_each_tile(operands.weight, Panels(operands.hidden.transposed(), operands.paired), [&](const Tile& tile) {
+    if (const Head head = operands; head.bias || head.tanh_scale) {  // a copy, which no store can alias
+      for (int64_t i = 0; i < tile.rows; ++i) {
+        for (int64_t j = i * BLOCK_N; j < (i + 1) * BLOCK_N; j += LANES) {
+          head.raw_logit(Vec::loadu(tile.values + j), tile.row + i).store(tile.values + j);
+        }
+      }
+    }
+    visit(tile);
+  });
+}
+
+// Calls `visit(token, entry)` for each label that lies in the tile.
+template <class Visit>
+void for_each_label(const Operands& operands, const Tile& tile, const Visit& visit) {
+  for (int64_t j = 0; j < tile.columns; ++j) {
+    const int64_t i = operands.label_row(tile.column + j) - tile.row;
+    if (0 <= i && i < tile.rows) visit(tile.column + j, tile.values[i * BLOCK_N + j]);
+  }
+}
+
+// Writes a tile to its place in a [tokens, vocabulary] matrix.
+inline void store(const Tile& tile, Matrix out) {
+  copy(tile.matrix().transposed(), out.block(tile.column, tile.row, tile.columns, tile.rows));
+}
+
+// Starts each state at its label's raw logit, or at 0 if the label is elsewhere. That logit is a tile's diagonal and not
+// a dot product, so that it is rounded exactly as the scan rounds the others.
+inline void start_states(const Operands& operands) {
+  static_assert(BLOCK_N <= BLOCK_M);
+  const Panels panels(operands.hidden.transposed(), operands.paired);
+  const int64_t threads = std::min<int64_t>(at::get_num_threads(), panels.count);
+  const at::Tensor storage = StagedRows::allocate(panels, threads);
+  in_parallel(threads, [&](int64_t thread) {
+    alignas(64) float values[BLOCK_M * BLOCK_N];
+    StagedRows staged(panels, storage, thread);
+    for (int64_t panel = thread; panel < panels.count; panel += threads) {
+      const int64_t first = panel * BLOCK_N, count = std::min(BLOCK_N, panels.columns - first);
+      for (int64_t j = 0; j < count; ++j) {
+        const int64_t row = operands.label_row(first + j);
+        staged.load(operands.weight.row(operands.holds(row) ? row : 0), j);
+      }
+      staged.multiply(panel, values);
+      for (int64_t j = 0; j < count; ++j) {
+        SoftmaxState& state = operands.states[first + j] = {};
+        const int64_t row = operands.label_row(first + j);
+        if (operands.holds(row)) operands.raw_logit(Vec(values[j * BLOCK_N + j]), row).store(&state.label, 1);
+        state.shift = std::max(state.label, MASKED);
+        state.row_max = MASKED;
+      }
+    }
+  });
+}
+
+}  // namespace fastpref

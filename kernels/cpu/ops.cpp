@@ -1,0 +1,103 @@
+// The CPU kernels as the operators `torch.ops.fastpref_cpu.*`. This is the only file that is compiled.
+#include <torch/library.h>
+
+#include "logit_grads.h"
+#include "matmul.h"
+#include "scan.h"
+#include "sparse.h"
+
+namespace fastpref {
+namespace {
+
+using at::Tensor;
+using MaybeTensor = const std::optional<Tensor>&;
+using MaybeNumber = std::optional<double>;
+
+// The rows of a float32 table, as structures.
+template <class Row>
+Row* rows_of(const Tensor& table) {
+  TORCH_CHECK(table.is_contiguous() && table.nbytes() == table.size(0) * sizeof(Row), "Expected a dense table");
+  return reinterpret_cast<Row*>(const_cast<float*>(table.const_data_ptr<float>()));
+}
+
+const int64_t* integers(const Tensor& tensor) {
+  TORCH_CHECK(tensor.is_contiguous(), "Expected contiguous indices");
+  return tensor.const_data_ptr<int64_t>();
+}
+
+Matrix output(const Tensor& tensor) {
+  prefer_huge_pages(tensor);
+  return Matrix::of(tensor);
+}
+
+std::optional<Matrix> output(MaybeTensor tensor) { return tensor ? std::optional(output(*tensor)) : std::nullopt; }
+
+Head head_of(const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale, MaybeNumber tanh_scale) {
+  return {Matrix::of(weight), bias ? rows_of<float>(*bias) : nullptr, start, float(out_scale), tanh_scale};
+}
+
+// Registers `kernel(operands, extra...)` as an operator whose first nine arguments make up the operands.
+template <class... Extra>
+void define(torch::Library& library, const char* name, void (*kernel)(const Operands&, Extra...)) {
+  library.def(name, [kernel](const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale,
+                             MaybeNumber tanh_scale, const Tensor& hidden, const Tensor& labels, const Tensor& state,
+                             bool paired, Extra... extra) {
+    const Head head = head_of(weight, bias, start, out_scale, tanh_scale);
+    kernel({head, Matrix::of(hidden), integers(labels), rows_of<SoftmaxState>(state), paired}, extra...);
+  });
+}
+
+void scan_op(const Operands& operands, bool stats, MaybeTensor exp_logits, MaybeTensor products) {
+  Scan(operands, stats, output(exp_logits), output(products)).run();
+}
+
+void logit_grads_op(const Operands& operands, const Tensor& terms, const Tensor& out) {
+  logit_grads(operands, rows_of<GradientTerms>(terms), output(out));
+}
+
+void exp_to_grads_op(const Tensor& state, const Tensor& terms, double out_scale, const Tensor& stored, const Tensor& out) {
+  exp_to_grads(rows_of<SoftmaxState>(state), rows_of<GradientTerms>(terms), out_scale, Matrix::of(stored), output(out));
+}
+
+Tensor gather_logits_op(const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale, MaybeNumber tanh_scale,
+                        const Tensor& hidden, const Tensor& ids) {
+  const Head head = head_of(weight, bias, start, out_scale, tanh_scale);
+  Tensor out = at::empty(ids.sizes(), at::kFloat);
+  gather_logits(head, Matrix::of(hidden), integers(ids), ids.size(1), out.data_ptr<float>());
+  return out;
+}
+
+void sparse_multiply_into_op(const Tensor& out, const Tensor& offsets, const Tensor& index, const Tensor& values,
+                             const Tensor& dense, bool add) {
+  sparse_multiply_into(output(out), {integers(offsets), integers(index), rows_of<float>(values)}, Matrix::of(dense), add);
+}
+
+void multiply_into_op(const Tensor& out, const Tensor& a, const Tensor& b, bool add, bool paired) {
+  multiply_into(output(out), Matrix::of(a), Matrix::of(b), add, paired);
+}
+
+// `out[index] = source * factors[:, None]`. In place, a factor of exactly 1 moves nothing.
+void scale_rows_op(const Tensor& source, const Tensor& factors, const Tensor& out, MaybeTensor index) {
+  const Matrix from = Matrix::of(source), to = output(out);
+  const auto factor = factors.accessor<const float, 1>();
+  const int64_t* targets = index ? integers(*index) : nullptr;
+  in_parallel(from.rows, [&](int64_t i) {
+    const Matrix row = from.row(i), target = to.row(targets ? targets[i] : i);
+    if (row.data != target.data || factor[i] != 1) scale_row(row, factor[i], target);
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY(fastpref_cpu, library) {
+  define(library, "start_states", start_states);
+  define(library, "scan", scan_op);
+  define(library, "logit_grads", logit_grads_op);
+  library.def("exp_to_grads", exp_to_grads_op);
+  library.def("gather_logits", gather_logits_op);
+  library.def("sparse_multiply_into", sparse_multiply_into_op);
+  library.def("multiply_into", multiply_into_op);
+  library.def("scale_rows", scale_rows_op);
+}
+
+}  // namespace fastpref

@@ -1,0 +1,77 @@
+// Elementwise arithmetic on ATen's vector type, which is 16 floats under AVX-512, 8 under AVX2 and 4 under Neon.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+namespace fastpref {
+
+using Vec = at::vec::Vectorized<float>;
+using Bits = at::vec::Vectorized<int32_t>;
+using at::vec::clamp_max;  // both clamps keep a NaN in their first argument
+using at::vec::clamp_min;
+using at::vec::fmadd;
+
+constexpr int64_t LANES = Vec::size();
+constexpr float LOG2E = 1.4426950408889634f;
+// The raw logit of a column that does not count. It is finite, so that its exponential times itself is 0 and not NaN.
+constexpr float MASKED = -1e30f;
+
+// 2^x for x < 127, within 1e-7 before rounding. It is exactly 1 at 0, and 0 where the result would be subnormal:
+// many processors multiply those a hundred times slower.
+C10_ALWAYS_INLINE Vec exp2(Vec x) {
+  const Vec rounder(0x1.8p23f + 127);  // adding it leaves round(x) + 127, the result's exponent, in the lowest bits
+  x = clamp_min(x, Vec(-127.f));
+  const Vec exponent = x + rounder, fraction = x - (exponent - rounder);
+  Vec power(0.00132647272f);
+  for (float coefficient : {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.f}) {
+    power = fmadd(power, fraction, Vec(coefficient));
+  }
+  return power * at::vec::cast<float>(at::vec::cast<int32_t>(exponent) << Bits(23));
+}
+
+// The natural logarithm of a positive, finite x, within 4e-8 before rounding. For 0 it is about −88.
+C10_ALWAYS_INLINE Vec log(Vec x) {
+  const Bits bits = at::vec::cast<int32_t>(x), exponent = (bits - Bits(0x3f3504f3)) >> Bits(23);  // √½, as bits
+  const Vec fraction = at::vec::cast<float>(bits - (exponent << Bits(23))) - Vec(1.f);           // in [√½ − 1, √2 − 1)
+  Vec series(-0.101022392f);
+  for (float coefficient :
+       {0.164199957f, -0.173334668f, 0.198730457f, -0.249593436f, 0.33336182f, -0.500006674f, 0.999999814f}) {
+    series = fmadd(series, fraction, Vec(coefficient));
+  }
+  return fmadd(at::vec::convert<float>(exponent), Vec(1 / LOG2E), series * fraction);
+}
+
+// The rational fit that the Triton kernels use, within 1.3e-8 before rounding. ATen's own is several times slower.
+C10_ALWAYS_INLINE Vec tanh(Vec x) {
+  x = clamp_max(clamp_min(x, Vec(-8.5f)), Vec(8.5f));
+  const Vec square = x * x;
+  Vec above(1.43330313e-08f), below(8.17189115e-07f);
+  for (float coefficient : {2.12993896e-05f, 0.00353707888f, 0.134158597f, 1.f}) {
+    above = fmadd(above, square, Vec(coefficient));
+  }
+  for (float coefficient : {0.000335377291f, 0.0260344923f, 0.46749186f, 1.f}) {
+    below = fmadd(below, square, Vec(coefficient));
+  }
+  return x * above / below;
+}
+
+// `count` values from one dtype to another. One of the two is float, unless they are the same.
+template <class From, class To>
+C10_ALWAYS_INLINE void convert(const From* from, To* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + 2 * LANES <= count; i += 2 * LANES) {
+    if constexpr (std::is_same_v<From, To>) {
+      std::memcpy(to + i, from + i, 2 * LANES * sizeof(To));
+    } else if constexpr (std::is_same_v<To, float>) {
+      const auto [low, high] = at::vec::convert_to_float<From>(at::vec::Vectorized<From>::loadu(from + i));
+      low.store(to + i);
+      high.store(to + i + LANES);
+    } else {
+      at::vec::convert_from_float<To>(Vec::loadu(from + i), Vec::loadu(from + i + LANES)).store(to + i);
+    }
+  }
+  for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
+}
+
+}  // namespace fastpref
