@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fastpref import hf
-from fastpref.hf import _reward_files
+from fastpref.hf._reward import saving
 from tests.helpers import ROOT, assert_gradient, assert_values
 from tests.models import tiny, with_lora
 
@@ -77,7 +77,7 @@ def test_an_interrupted_save_leaves_the_earlier_one(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_reward_files, "save_file", interrupted)
+    monkeypatch.setattr(saving, "save_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         reward_model("gpt2").save_pretrained(tmp_path)
     assert torch.equal(hf.RewardModel.from_pretrained(tmp_path)(IDS), model(IDS))

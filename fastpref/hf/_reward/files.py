@@ -1,144 +1,79 @@
-"""Reward-model checkpoints.
+"""A checkpoint's files: reading its tensors in any of the usual forms, and replacing it without risk."""
 
-Format 1 is one safetensors file, so that one rename replaces all of it. Its tensors are `backbone.model.*` and
-`reward_head.weight`, and its metadata holds `fastpref_format_version` and the backbone's `config` as JSON.
-"""
-
-import copy
 import json
 import os
-import tempfile
-from collections.abc import Iterable
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import cached_file
 
-from fastpref._autograd.vocab_parallel import is_distributed
-
 Location = str | PathLike[str]
-_FILE, _VERSION_KEY, _VERSION = "model.safetensors", "fastpref_format_version", "1"
-_BACKBONE, _HEAD = "backbone.model.", "reward_head.weight"
+WEIGHTS, ADAPTER_CONFIG = "model.safetensors", "adapter_config.json"
+_WHOLE_MODELS = (WEIGHTS, "pytorch_model.bin", "pytorch_model_fsdp.bin")
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+_SCRATCH = ".saving-"
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.|\bbase_model\.model\.")
 
 
-def save(backbone: Any, head: Tensor, folder: Location) -> None:
-    tensors = {_BACKBONE + name: tensor for name, tensor in _state(backbone).items()} | {_HEAD: head}
-    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    metadata = {"format": "pt", _VERSION_KEY: _VERSION, "config": backbone.config.to_json_string(use_diff=False)}
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    if (Path(folder) / "config.json").exists():
-        raise ValueError(f"{folder} holds a Transformers model, whose weights would be lost. Choose another folder.")
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-        save_file(tensors, draft := Path(scratch) / _FILE, metadata)
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(Path(folder) / _FILE)
+def find(source: Location, name: str) -> str | None:
+    """The local path of a file in a folder or on the Hub."""
+    path: str | None = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return path
 
 
-def load(source: Location, config: Any, dtype: torch.dtype | None) -> tuple[Any, Tensor]:
-    """The backbone, and the head's weight."""
-    path = cached_file(source, _FILE, _raise_exceptions_for_missing_entries=False)
-    if isinstance(config, str | PathLike):
-        config = transformers.AutoConfig.from_pretrained(config)
-    if path is None:
-        return _load_classifier(source, config, dtype)
-    try:
-        with safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, list(file.keys())
-            if _VERSION_KEY not in metadata and not any(name.startswith((_BACKBONE, _HEAD)) for name in names):
-                return _load_classifier(source, config, dtype)
-            tensors = {name: file.get_tensor(name) for name in names}
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
-    if metadata.get(_VERSION_KEY, _VERSION) != _VERSION:
-        raise ValueError(
-            f"{path} has format version {metadata[_VERSION_KEY]}, and this release reads 1. Upgrade fastpref."
-        )
-    config = config or _stored_config(source, metadata)
-    state = {name.removeprefix(_BACKBONE): tensors[name] for name in names if name.startswith(_BACKBONE)}
-    strays = [name for name in names if not name.startswith(_BACKBONE) and name != _HEAD]
-    _refuse(source, {"missing": [] if _HEAD in tensors else [_HEAD], "unexpected": strays})
-    dtype = dtype or next((tensor.dtype for tensor in state.values() if tensor.is_floating_point()), None)
-    kind = transformers.MODEL_MAPPING[type(config)]
-    return _strictly(kind, source, None, _BACKBONE, config=config, state_dict=state, dtype=dtype), tensors[_HEAD]
+def read_tensors(source: Location, *, adapter: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors under their `plain_name`, mapped into memory, and the metadata. Without a file, both are empty."""
+    for name in _ADAPTERS if adapter else _WHOLE_MODELS:
+        if path := find(source, name):
+            return _read(path)
+        if index := find(source, f"{name}.index.json"):
+            shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+            return {key: x for shard in shards for key, x in _read(cached_file(source, shard))[0].items()}, {}
+    return {}, {}
 
 
-def export(backbone: Any, head: Tensor, folder: Location, pad_token_id: int | None) -> None:
-    if Path(folder).exists() and any(Path(folder).iterdir()):
-        raise ValueError(f"{folder} is not empty. Export to a new folder, so that nothing is overwritten.")
-    config, kinds = copy.deepcopy(backbone.config), transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-    if type(config) not in kinds:
-        raise ValueError(f"Transformers has no sequence classifier for {config.model_type}. Use save_pretrained.")
-    config.num_labels = 1
-    if pad_token_id is not None:
-        config.pad_token_id = config.get_text_config().pad_token_id = pad_token_id
-    kind = kinds[type(config)]
-    state = {f"{kind.base_model_prefix}.{name}": tensor for name, tensor in _state(backbone).items()}
-    state = {name: tensor.detach() for name, tensor in (state | {"score.weight": head}).items()}
-    _strictly(kind, kind.__name__, None, "", config=config, state_dict=state, dtype=backbone.dtype).save_pretrained(
-        folder
-    )
+def plain_name(name: str) -> str:
+    """A tensor's name without what DDP, `torch.compile` and a `PeftModel` put into it."""
+    return _WRAPPERS.sub("", name)
 
 
-def check_head(source: Location, weight: Tensor, shape: torch.Size) -> None:
-    if weight.shape != shape:
-        _refuse(source, {"misshapen": [f"{_HEAD} ({list(weight.shape)}, not {list(shape)})"]})
+@contextmanager
+def replacing(folder: Location) -> Iterator[Path]:
+    """A scratch folder, whose files are renamed into `folder` at the end. What a killed save left is removed first."""
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    with FileLock(lock := folder / ".saving.lock"):  # so that no other process's scratch folder is in use
+        for stale in folder.glob(f"{_SCRATCH}*"):
+            shutil.rmtree(stale)
+        (scratch := folder / f"{_SCRATCH}{os.getpid()}").mkdir()
+        try:
+            yield scratch
+            drafts = sorted(scratch.iterdir())
+            for draft in drafts:
+                with draft.open("rb+") as written:
+                    os.fsync(written.fileno())
+            for draft in drafts:
+                draft.replace(folder / draft.name)
+        finally:
+            shutil.rmtree(scratch)
+            with suppress(PermissionError):  # Windows removes it on release instead
+                lock.unlink()
 
 
-def _state(backbone: Any) -> dict[str, Tensor]:
-    state: dict[str, Tensor] = backbone.state_dict()
-    if any(".base_layer." in name for name in state):
-        raise ValueError(
-            "The backbone has PEFT adapters, which a checkpoint cannot hold. Call merge_and_unload() first."
-        )
-    if any(is_distributed(tensor) or hasattr(tensor, "ds_id") for tensor in backbone.parameters()):
-        raise ValueError(
-            "The backbone is sharded. Load its full state dict into an unsharded RewardModel, and save that."
-        )
-    return state
-
-
-def _stored_config(source: Location, metadata: dict[str, str]) -> Any:
-    if _VERSION_KEY in metadata:
-        settings = json.loads(metadata["config"])
-        return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    try:
-        return transformers.AutoConfig.from_pretrained(source)
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"{source} does not say what its backbone is. Pass config=, the model it was trained from."
-        ) from error
-
-
-def _load_classifier(source: Location, config: Any, dtype: torch.dtype | None) -> tuple[Any, Tensor]:
-    options = {"config": config or _stored_config(source, {}), "dtype": dtype or "auto", "use_safetensors": True}
-    model = _strictly(transformers.AutoModelForSequenceClassification, source, source, "", **options)
-    head = getattr(model, "score", None)
-    if not isinstance(head, torch.nn.Linear) or head.bias is not None or head.out_features != 1:
-        raise ValueError(f"{source} is not a decoder with a bias-free `score` head of one label: its head is {head}.")
-    return model, head.weight.detach()
-
-
-def _strictly(kind: Any, source: Location, location: Location | None, prefix: str, **options: Any) -> Any:
-    """`from_pretrained`, which by itself would fill a missing or misshapen tensor with random values."""
-    model, report = kind.from_pretrained(location, output_loading_info=True, ignore_mismatched_sizes=True, **options)
-    misshapen = [f"{name} ({list(found)}, not {list(wanted)})" for name, found, wanted in report["mismatched_keys"]]
-    problems = {"missing": report["missing_keys"], "misshapen": misshapen, "unexpected": report["unexpected_keys"]}
-    _refuse(source, {problem: [prefix + name for name in names] for problem, names in problems.items()})
-    return model
-
-
-def _refuse(source: Location, problems: dict[str, Any]) -> None:
-    if found := [f"{problem} {_listed(names)}" for problem, names in problems.items() if names]:
-        raise ValueError(f"The tensors do not fit as a reward model for {source}: {'; '.join(found)}.")
-
-
-def _listed(names: Iterable[str], most: int = 12) -> str:
-    names = sorted(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def _read(path: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if path.endswith(".bin"):
+        tensors, metadata = torch.load(path, "cpu", weights_only=True, mmap=True), {}
+    else:
+        try:
+            with safe_open(path, "pt") as file:
+                tensors, metadata = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
+        except SafetensorError as error:
+            raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+    return {plain_name(name): tensor for name, tensor in tensors.items()}, metadata

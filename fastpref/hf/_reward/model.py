@@ -2,23 +2,47 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from fastpref._losses.margin import last_token_rewards, scalar_head
+from fastpref._losses.margin import _last_positions, scalar_head
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.batch import PackedBatch, Tokens
 from fastpref.hf._packing.logprobs import Prompts, as_pairs
 from fastpref.hf._packing.sharing import laid_out
-from fastpref.hf._reward import files
+from fastpref.hf._reward import adapters, loading, saving
+from fastpref.hf._reward.decoder import decoder_of, misfit, refuse_tensors
+from fastpref.hf._reward.head import ScalarHead, random_head, trained_head, weight_of
+from fastpref.hf._reward.hosted import HostedModule
 
 
-class RewardModel(nn.Module):
+class _PeftKeywords(TypedDict, total=False):
+    """What PEFT's wrapper for `task_type="SEQ_CLS"` always passes."""
+
+    inputs_embeds: None
+    labels: None
+    output_attentions: None
+    output_hidden_states: None
+    return_dict: bool | None
+
+
+class RewardModel(HostedModule):
     """The reward of a sequence is a linear function of its last token's final hidden state.
 
-    `backbone` is a decoder, with or without its language-model head, which is dropped. LoRA layers in it are kept.
+    It trains under `Trainer` and Accelerate. For LoRA, wrap it with `peft.get_peft_model`: the head is then trained in
+    full and saved with the adapter.
+
+    Args:
+        backbone: a Transformers decoder, which is shared and not copied. A language-model head is dropped, and a new
+            `reward_head` takes its place. A classifier's `score` head is kept, and so are PEFT's layers.
+
+    Example:
+        >>> from fastpref._tools.tiny import random_llama
+        >>> model = RewardModel(random_llama())
+        >>> model(torch.tensor([[5, 6, 7], [8, 9, 0]]), torch.tensor([[1, 1, 1], [1, 1, 0]])).shape
+        torch.Size([2])
     """
 
     def __init__(self, backbone: nn.Module) -> None:
@@ -26,24 +50,37 @@ class RewardModel(nn.Module):
         handle = ModelHandle.of(backbone)
         if handle.learns_prompt:
             raise ValueError("A reward model would lose PEFT's virtual tokens. Use LoRA, or the plain model.")
-        self.backbone = handle.core.base_model
-        embeddings = self.backbone.get_input_embeddings()
-        config = self.backbone.config.get_text_config()
-        depth = getattr(config, "word_embed_proj_dim", config.hidden_size)  # OPT projects its last states
-        self.reward_head = nn.Linear(
-            depth, 1, bias=False, device=embeddings.weight.device, dtype=embeddings.weight.dtype
-        )
-        nn.init.normal_(self.reward_head.weight, std=1 / (depth + 1))
+        self.backbone = decoder_of(backbone)
+        weight = trained_head(backbone, handle.core)
+        self.reward_head = ScalarHead(random_head(ModelHandle.of(self.backbone)) if weight is None else weight)
+        self._take_place_of(backbone)
         self.train(backbone.training)
 
-    def forward(self, input_ids: Tensor | PackedBatch, attention_mask: Tensor | None = None) -> Tensor:
-        """`[B]` rewards in float32, wherever the padding is. A `PackedBatch` gives one for each of its completions."""
+    def forward(
+        self,
+        input_ids: Tensor | PackedBatch,
+        attention_mask: Tensor | None = None,
+        *,
+        pack: bool = False,
+        **unused: Unpack[_PeftKeywords],
+    ) -> Tensor:
+        """`[B]` rewards in float32.
+
+        Args:
+            input_ids: `[B, T]`, or a `PackedBatch`, which gives a reward for each of its completions.
+            attention_mask: `[B, T]`, and 0 on padding, which may be anywhere.
+            pack: feed no padding, and the tokens that rows start with in common only once. The rewards are the same.
+            unused: keywords that PEFT passes. Any value but None is an error, except for `return_dict`.
+        """
+        for name, value in unused.items():
+            if name != "return_dict" and (value is not None or name not in _PeftKeywords.__annotations__):
+                raise TypeError(f"A reward model takes input_ids, attention_mask and pack, but got {name}.")
         if isinstance(input_ids, PackedBatch):
             if attention_mask is not None:
                 raise ValueError("A PackedBatch has no padding. Leave attention_mask out.")
-            with laid_out(ModelHandle.of(self.backbone), _states_through, input_ids, None) as (handle, inputs, layout):
-                hidden = _states_through(handle, inputs).flatten(0, 1)
-            return scalar_head(hidden[layout.ends.to(hidden.device)], self.reward_head.weight)
+            with laid_out(ModelHandle.of(self.backbone), _states, input_ids, None) as (handle, inputs, layout):
+                hidden = _states(handle, inputs).flatten(0, 1)
+            return self._rewards(hidden[layout.ends.to(hidden.device)])
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         if input_ids.ndim != 2 or mask.shape != input_ids.shape:
             raise ValueError(
@@ -52,47 +89,114 @@ class RewardModel(nn.Module):
         # With all padding moved to the right, no decoder can see it, whatever it makes of positions or masks.
         order = (mask == 0).argsort(dim=1, stable=True)
         mask = mask.gather(1, order)
-        hidden = self._states({"input_ids": input_ids.gather(1, order), "attention_mask": mask, "use_cache": False})
-        return last_token_rewards(hidden, self.reward_head.weight, mask.to(hidden.device))
+        ends = _last_positions(mask)
+        hidden = self.backbone(
+            input_ids=input_ids.gather(1, order), attention_mask=mask, use_cache=False, return_dict=True
+        ).last_hidden_state
+        return self._rewards(hidden[torch.arange(len(hidden), device=hidden.device), ends.to(hidden.device)])
 
     def pair_rewards(
         self, prompts: Prompts, chosen: Sequence[Tokens] | None = None, rejected: Sequence[Tokens] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The chosen and the rejected rewards of packed pairs, given as to `pair_logprobs`."""
+        """The chosen and the rejected rewards, `[B]` each, with no padding and each prompt fed once.
+
+        Under DDP or FSDP, call the wrapped model with a batch from `pack_pairs` instead: its rewards alternate.
+
+        Args:
+            prompts: a list of token ids for each pair, or one batch from `pack_pairs` or `collate_pairs`.
+            chosen: the chosen completion of each prompt, unless `prompts` is a batch.
+            rejected: the rejected ones.
+
+        Example:
+            >>> from fastpref._tools.tiny import random_llama
+            >>> chosen, rejected = RewardModel(random_llama()).pair_rewards([[5, 6]], [[7, 1]], [[8, 9, 1]])
+            >>> chosen.shape
+            torch.Size([1])
+        """
         rewards = self(as_pairs(prompts, chosen, rejected))
         return rewards[0::2], rewards[1::2]
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
-        """Write `model.safetensors`, which holds the configuration too. An earlier one stays whole until this is."""
-        files.save(self.backbone, self.reward_head.weight, folder)
+        """Write `model.safetensors`, which holds the configuration too. An earlier one stays whole until this is.
+
+        A model with a PEFT adapter writes only that adapter and the head, in PEFT's format.
+
+        Args:
+            folder: made if need be. It must not hold a Transformers model.
+        """
+        decoder, head = self._decoder(), weight_of(self.reward_head)
+        if settings := self._adapter_settings():
+            saving.save_adapter(settings, decoder, head, getattr(self, "name_or_path", None), folder)
+        else:
+            saving.save_whole(decoder, head, folder)
 
     @classmethod
     def from_pretrained(
-        cls, name_or_folder: str | PathLike[str], *, config: Any = None, dtype: torch.dtype | None = None
+        cls,
+        name_or_folder: str | PathLike[str],
+        *,
+        config: Any = None,
+        base: str | PathLike[str] | nn.Module | None = None,
+        dtype: torch.dtype | None = None,
     ) -> "RewardModel":
-        """Load a saved reward model, or a Transformers sequence classifier with one label, in evaluation mode.
+        """Load a reward model, in evaluation mode. A missing, misshapen or unexpected tensor is an error.
 
-        A checkpoint with `backbone.model.*` and `reward_head.weight` but no configuration needs `config`: the name,
-        folder or configuration of the model that it was trained from. `dtype` defaults to the stored one.
+        Args:
+            name_or_folder: what `save_pretrained`, `Trainer`, Accelerate, PEFT or TRL's `RewardTrainer` saved, or a
+                Transformers sequence classifier with one label. An adapter stays apart from its base, and trainable.
+            config: the name, folder or configuration of the model that it was trained from. It is needed when the
+                checkpoint holds only tensors, as those of `Trainer` and Accelerate do.
+            base: the model under an adapter, in place of the one that the adapter names: a name, a folder, or a model
+                that you have loaded, such as a quantized one. The adapter is put into that model.
+            dtype: by default each tensor keeps the dtype that it was saved in.
+
+        Example:
+            >>> import tempfile
+            >>> from fastpref._tools.tiny import random_llama
+            >>> model, ids = RewardModel(random_llama()), torch.tensor([[5, 6, 7]])
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     model.save_pretrained(folder)
+            ...     torch.equal(RewardModel.from_pretrained(folder)(ids), model(ids))
+            True
         """
-        backbone, weight = files.load(name_or_folder, config, dtype)
-        model = cls(backbone)
-        files.check_head(name_or_folder, weight, model.reward_head.weight.shape)
-        model.reward_head.weight = nn.Parameter(weight.to(dtype or weight.dtype))
+        decoder, weight, name, adapter = loading.load(name_or_folder, config, base, dtype)
+        model = cls(decoder)
+        assert weight is not None
+        if weight.shape != (new := model.reward_head.weight).shape:
+            refuse_tensors(name_or_folder, {"misshapen": [misfit(saving.HEAD, weight, new.shape)]})
+        model.reward_head.weight = nn.Parameter(weight.detach().to(new.device, dtype))
+        model.name_or_path = name
+        model._keep_settings(adapter)
         return model.eval()
 
+    def merge_and_unload(self) -> "RewardModel":
+        """Fold the PEFT adapters into the weights, in place, and return this model. Without any, nothing changes."""
+        if adapters.has_adapters(self):
+            self.backbone = self._decoder()
+            adapters.merge(self)
+            for module in self.modules():
+                vars(module).pop("peft_config", None)
+            self._forget_adapters()
+        return self
+
     def export(self, folder: str | PathLike[str], *, pad_token_id: int | None = None) -> None:
-        """Save as a Transformers sequence classifier, in a folder that is new or empty.
+        """Save as a Transformers sequence classifier. Merge any adapter first.
 
-        That class pools at the last token which is not `pad_token_id`, so give an id that ends no sequence: not EOS.
+        Args:
+            folder: new or empty.
+            pad_token_id: that class pools at the last token which is not this one, so give an id that ends no
+                sequence: not EOS. The default is the configuration's.
         """
-        files.export(self.backbone, self.reward_head.weight, folder, pad_token_id)
+        saving.export_classifier(self._decoder(), weight_of(self.reward_head), folder, pad_token_id)
 
-    def _states(self, inputs: dict[str, Any]) -> Tensor:
-        hidden: Tensor = self.backbone(**inputs, return_dict=True).last_hidden_state
-        return hidden
+    def _rewards(self, states: Tensor) -> Tensor:
+        states = states.to(self.reward_head.weight.device)
+        if type(self.reward_head) is nn.Linear:  # the user's own, or in a pickle of the first release
+            return scalar_head(states, self.reward_head.weight)
+        rewards: Tensor = self.reward_head(states)[:, 0]
+        return rewards
 
 
-def _states_through(handle: ModelHandle, inputs: dict[str, Any]) -> Tensor:
+def _states(handle: ModelHandle, inputs: dict[str, Any]) -> Tensor:
     hidden: Tensor = handle.forward(**inputs, return_dict=True).last_hidden_state
     return hidden
