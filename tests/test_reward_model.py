@@ -1,5 +1,7 @@
 """`RewardModel`: pooling, packed pairs and checkpoints."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
@@ -8,9 +10,15 @@ from safetensors.torch import load_file, save_file
 from fastpref import hf
 from fastpref.hf._reward import saving
 from tests.helpers import ROOT, assert_gradient, assert_values
-from tests.models import tiny, with_lora
+from tests.models import COMMON, tiny
 
 IDS = torch.tensor([[5, 6, 7, 1], [8, 9, 1, 1]])
+STORED_REWARDS = {
+    "mamba2": [3.12677, 0.821],
+    "bert": [3.43517, 3.69426],
+    "compiled": [1.00714, -0.39966],
+    "llama4": [1.56289, 2.4253],
+}
 
 
 def reward_model(family="llama", **options):
@@ -136,11 +144,82 @@ def test_other_files_are_refused(tmp_path):
         hf.RewardModel.from_pretrained(tmp_path)
 
 
-def test_lora_is_merged_before_saving(tmp_path):
-    model = hf.RewardModel(adapted := with_lora(tiny()))
-    expected = model(IDS)
-    with pytest.raises(ValueError, match="merge_and_unload"):
-        model.save_pretrained(tmp_path)
-    adapted.merge_and_unload()
+@pytest.mark.parametrize("name", STORED_REWARDS)
+def test_what_the_first_release_saved_but_could_not_load(name):
+    if name != "compiled" and not transformers.__version__.startswith("5"):
+        pytest.skip("saved by Transformers 5")
+    assert_values(
+        hf.RewardModel.from_pretrained(ROOT / "tests" / "stored" / f"reward_model_1_{name}")(IDS), STORED_REWARDS[name]
+    )
+
+
+def mllama():
+    config = transformers.models.mllama.configuration_mllama.MllamaTextConfig(
+        **COMMON, cross_attention_layers=[1], rope_scaling={"rope_type": "default"}
+    )
+    return transformers.MllamaForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize("make", [lambda: tiny("llama4_text"), mllama], ids=["llama4", "mllama"])
+def test_a_language_model_that_is_its_own_base_model(tmp_path, make):
+    model = hf.RewardModel(language := make())
+    expected = language.model(IDS).last_hidden_state[:, -1] @ model.reward_head.weight[0]
     model.save_pretrained(tmp_path)
-    assert_values(hf.RewardModel.from_pretrained(tmp_path)(IDS), expected)
+    for each in (model, hf.RewardModel.from_pretrained(tmp_path)):
+        assert_values(each(IDS), expected)
+
+
+def test_a_classifier_whose_configuration_has_no_label_count(tmp_path):
+    (classifier := transformers.LlamaForSequenceClassification(tiny(num_labels=1).config)).save_pretrained(tmp_path)
+    tiny().config.save_pretrained(tmp_path)
+    assert_values(hf.RewardModel.from_pretrained(tmp_path)(IDS), classifier(IDS).logits[:, 0])
+
+
+@pytest.mark.parametrize("kind", [transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification])
+def test_offloaded_weights(tmp_path, kind):
+    (plain := kind.from_config(tiny(num_labels=1).config)).save_pretrained(tmp_path / "plain")
+    places = {"model.layers": "cpu", "model.rotary_emb": "cpu", "model.norm": "disk", "model.embed_tokens": "disk"}
+    places["score" if hasattr(plain, "score") else "lm_head"] = "disk"
+    model = hf.RewardModel(kind.from_pretrained(tmp_path / "plain", device_map=places, offload_folder=tmp_path / "off"))
+    head = getattr(plain, "score", model.reward_head)
+    expected = head(plain.model(IDS).last_hidden_state[:, -1])[:, 0]
+    model.save_pretrained(tmp_path / "saved")
+    for each in (model, hf.RewardModel.from_pretrained(tmp_path / "saved")):
+        assert_values(each(IDS), expected)
+
+
+def test_each_tensor_keeps_its_dtype(tmp_path):
+    (model := reward_model()).backbone.embed_tokens.bfloat16()
+    model.save_pretrained(tmp_path / "own"), model.export(tmp_path / "exported")
+    for name in ("own", "exported"):
+        torch.testing.assert_close(
+            hf.RewardModel.from_pretrained(tmp_path / name).state_dict(), model.state_dict(), rtol=0, atol=0
+        )
+        widened = hf.RewardModel.from_pretrained(tmp_path / name, dtype=torch.float64)
+        assert {tensor.dtype for tensor in widened.parameters()} == {torch.float64}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: reward_model().bfloat16(), lambda: reward_model("gemma2")],
+    ids=["rounded frequencies", "eager attention"],
+)
+def test_what_no_tensor_holds_is_kept_too(tmp_path, make):
+    (model := make()).save_pretrained(tmp_path)
+    ids = torch.randint(200, (2, 60))
+    assert torch.equal(hf.RewardModel.from_pretrained(tmp_path)(ids), model(ids))
+
+
+def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
+    (tmp_path / ".saving-abc").mkdir()
+    (tmp_path / ".saving-abc" / "model.safetensors").write_bytes(b"half")
+    (tmp_path / ".saving.lock").touch()
+    reward_model().save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+
+
+def test_saves_to_one_folder_take_turns(tmp_path):
+    model = reward_model()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(model.save_pretrained, [tmp_path] * 12))
+    assert torch.equal(hf.RewardModel.from_pretrained(tmp_path)(IDS), model(IDS))

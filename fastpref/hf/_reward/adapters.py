@@ -75,6 +75,7 @@ def train_head_with_adapter(model: Any, configs: dict[str, Any]) -> None:
             continue
         head = model.reward_head
         model.reward_head = ModulesToSaveWrapper(getattr(head, "base_layer", head), name)
+        model.reward_head.set_adapter(name)
         config.modules_to_save = [*(getattr(config, "modules_to_save", None) or ()), "reward_head"]
 
 
@@ -163,7 +164,7 @@ def _host(decoder: Any, path: str) -> Any:
     host = decoder
     for name in reversed(path.split(".") if path else []):
         host = nn.ModuleDict({name: host})
-        vars(host).update(quantization_flags(decoder), config=decoder.config)
+        vars(host).update(quantization_flags(decoder), config=decoder.config, base_model_prefix=name)
         vars(host).update(get_input_embeddings=decoder.get_input_embeddings, get_output_embeddings=lambda: None)
     return host
 

@@ -31,6 +31,7 @@ class HostedModule(nn.Module):
     backbone: Any
     reward_head: Any
     name_or_path: str | None  # where the weights under an adapter are stored; PEFT writes it into the adapter
+    base_model_prefix = "backbone"
     accepts_loss_kwargs = False  # so that `Trainer` divides the loss by its accumulation steps
     _keys_to_ignore_on_save = None
 
