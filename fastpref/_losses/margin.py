@@ -78,7 +78,7 @@ def last_token_rewards(hidden: Tensor, weight: Tensor, attention_mask: Tensor) -
             f"hidden, weight and attention_mask are on {hidden.device}, {weight.device} and {attention_mask.device}. "
             "Move them to one device."
         )
-    last = hidden[torch.arange(hidden.shape[0], device=hidden.device), _last_positions(attention_mask.detach())]
+    last = hidden[torch.arange(hidden.shape[0], device=hidden.device), last_positions(attention_mask.detach())]
     return scalar_head(last, weight)
 
 
@@ -88,7 +88,7 @@ def scalar_head(states: Tensor, weight: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("fastpref::last_positions", mutates_args=())
-def _last_positions(mask: Tensor) -> Tensor:
+def last_positions(mask: Tensor) -> Tensor:
     """An operator, so that its errors survive `torch.compile`."""
     counted = torch.nn.functional.pad(mask > 0, (1, 0)) * torch.arange(mask.shape[1] + 1, device=mask.device)
     last = counted.amax(1) - 1
@@ -104,4 +104,4 @@ def _last_positions(mask: Tensor) -> Tensor:
     return last
 
 
-_last_positions.register_fake(lambda mask: mask.new_empty(mask.shape[0], dtype=torch.int64))
+last_positions.register_fake(lambda mask: mask.new_empty(mask.shape[0], dtype=torch.int64))

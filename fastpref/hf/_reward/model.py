@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
-from fastpref._losses.margin import _last_positions, scalar_head
+from fastpref._losses.margin import last_positions, scalar_head
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.batch import PackedBatch, Tokens
 from fastpref.hf._packing.logprobs import Prompts, as_pairs
@@ -89,7 +89,7 @@ class RewardModel(HostedModule):
         # With all padding moved to the right, no decoder can see it, whatever it makes of positions or masks.
         order = (mask == 0).argsort(dim=1, stable=True)
         mask = mask.gather(1, order)
-        ends = _last_positions(mask)
+        ends = last_positions(mask)
         hidden = self.backbone(
             input_ids=input_ids.gather(1, order), attention_mask=mask, use_cache=False, return_dict=True
         ).last_hidden_state
