@@ -32,7 +32,7 @@ def with_head_replaced(handle: ModelHandle, run: Callable[[], Any], replacement:
 
     def forward(layer: Any, original: object, hidden: Tensor) -> Tensor:
         calls.append(layer)
-        if is_distributed(layer.weight):
+        if is_distributed(getattr(layer, "base_layer", layer).weight):
             raise refusal(handle, "is tensor-parallel")
         return replacement(_operands(handle, layer, hidden))
 
@@ -65,14 +65,21 @@ def _layers(handle: ModelHandle, head: Any) -> list[nn.Module]:
         return [
             layer for each in (head.original_module, *head.modules_to_save.values()) for layer in _layers(handle, each)
         ]
-    base = head.base_layer if _is_peft(head, "peft.tuners.lora.layer", "Linear") else head
+    if _is_peft(head, "peft.utils.other", "TrainableTokensWrapper"):
+        return _layers(handle, head.token_adapter)
+    base = head.base_layer if _is_peft(head, "peft.tuners.lora.layer", "Linear") or _trains_tokens(head) else head
     if not runs_forward_of(base, nn.Linear):
         raise refusal(handle, f"is a {type(base).__module__}.{type(base).__name__}, not a Linear with or without LoRA")
     return [head]
 
 
 def _is_peft(layer: nn.Module, module: str, name: str) -> bool:
-    return module in sys.modules and runs_forward_of(layer, getattr(sys.modules[module], name))
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(layer, cls) and runs_forward_of(layer, cls)
+
+
+def _trains_tokens(layer: nn.Module) -> bool:
+    return _is_peft(layer, "peft.tuners.trainable_tokens.layer", "TrainableTokensLayer")
 
 
 def _operands(handle: ModelHandle, layer: Any, hidden: Tensor) -> Operands:
@@ -81,8 +88,11 @@ def _operands(handle: ModelHandle, layer: Any, hidden: Tensor) -> Operands:
         return Operands(hidden, layer.weight, layer.bias)
     if layer.disable_adapters and layer.merged:
         layer.unmerge()  # as PEFT's own forward does
+    active = [] if layer.disable_adapters or layer.merged else layer.active_adapters
+    if _trains_tokens(layer):
+        return Operands(hidden, layer.get_merged_weights(active), layer.base_layer.bias)
     states, weights, bias = [hidden], [layer.weight], layer.bias
-    for name in () if layer.disable_adapters or layer.merged else layer.active_adapters:
+    for name in active:
         if name in layer.lora_variant:
             raise refusal(handle, f"carries {type(layer.lora_variant[name]).__name__}, which is not plain LoRA")
         if name in layer.lora_A:
