@@ -1,10 +1,11 @@
-"""Matrix products that sum in float32 or wider, whatever the inputs. On a GPU each is one cuBLAS call."""
+"""Matrix products that sum in float32 or wider, whatever the inputs. A GPU's are in `cublas`."""
 
 import functools
 
 import torch
 from torch import Tensor
 
+from fastpref._engine import cublas
 from fastpref._engine.workspace import cut
 
 _SLAB = 512  # without a mixed-precision matmul, operands are widened this many rows and columns at a time
@@ -39,9 +40,9 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, rounded once. `out` has the operands' dtype or the wide one."""
     stays_narrow = a.is_cpu and a.dtype == torch.bfloat16 and has_bfloat16_instructions()
-    if a.is_cuda and out.dtype != a.dtype:
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
-    elif a.is_cuda or a.dtype == wide(a.dtype) or (stays_narrow and out.dtype == a.dtype):
+    if a.is_cuda:
+        cublas.multiply_into(out, a, b, add=add)
+    elif a.dtype == wide(a.dtype) or (stays_narrow and out.dtype == a.dtype):
         out.addmm_(a, b, beta=int(add))
     elif stays_narrow:  # a CPU matmul returns 8 bits, so a second one finds the next 8
         rounded = a @ b
