@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastpref.kernels.logits import VARYING, first_product
-from fastpref.kernels.numerics import MASKED, multiply, tanh
+from fastpref.kernels.numerics import MASKED, at_least_masked, multiply, tanh
 from fastpref.kernels.operands import Operands, StateLayout
 from fastpref.kernels.settings import chip_of
 
@@ -52,9 +52,8 @@ def _label_logits(
     label = (diagonal if tanh_scale is None else tanh(diagonal * tanh_scale))[:, None]
 
     field = tl.arange(0, STATE.size)[None, :]
-    fresh = tl.where(
-        (field == STATE.label) | (field == STATE.shift), label, tl.where(field == STATE.row_max, MASKED, 0.0)
-    )
+    fresh = tl.where(field == STATE.label, label, tl.where(field == STATE.row_max, MASKED, 0.0))
+    fresh = tl.where(field == STATE.shift, at_least_masked(label), fresh)
     tl.store(state + rows[:, None] * STATE.size + field, fresh, rows[:, None] < n)
 
 
@@ -62,7 +61,7 @@ def start_state(operands: Operands, layout: StateLayout) -> Tensor:
     """A new state. A label outside this part of the head gets the raw logit 0."""
     hidden = operands.hidden
     chip, (n, hidden_size) = chip_of(hidden.device), hidden.shape
-    tile = chip.tile(hidden.dtype, storing=False)
+    tile = chip.tile(hidden.dtype)
     state = hidden.new_empty((n, layout.size), dtype=torch.float32)
     _label_logits[(-(-n // _BLOCK_M),)](
         hidden=hidden,
@@ -82,5 +81,6 @@ def start_state(operands: Operands, layout: StateLayout) -> Tensor:
         BLOCK_K=tile.block_k,
         PRECISION=chip.precision,
         num_stages=tile.stages,
+        enable_fp_fusion=True,
     )
     return state

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref.kernels.logits import VARYING, locate, raw_tile, store_tile, tiling
-from fastpref.kernels.numerics import LOG2E, MASKED
+from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, store_tile, tiling
+from fastpref.kernels.numerics import LOG2E, at_least_masked
 from fastpref.kernels.operands import Operands, StateLayout
 from fastpref.kernels.settings import chip_of
 
@@ -36,34 +36,36 @@ def _logit_grads(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PARTS: tl.constexpr,
     GROUP: tl.constexpr,
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
     ENTROPY: tl.constexpr,
 ) -> None:
     row_tiles, column_tiles = tl.cdiv(n, BLOCK_M), tl.cdiv(vocab_size, BLOCK_N)
-    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=bias is None):
         i, j = locate(tile, row_tiles, column_tiles, GROUP)
-        row, column = i * BLOCK_M, j * BLOCK_N
-        raw = raw_tile(
-            hidden, weight, bias, row, column, n, vocab_size, hidden_size, stride_v, stride_h, tanh_scale,
+        row = i * BLOCK_M
+        product = product_tile(
+            hidden, weight, bias, row, j * BLOCK_N, n, vocab_size, hidden_size, stride_v, stride_h,
             BLOCK_M, BLOCK_N, BLOCK_K, TMA, PRECISION,
         )  # fmt: skip
-        rows, lanes = (row + tl.arange(0, BLOCK_M))[:, None], tl.arange(0, BLOCK_N)[None, :]
+        rows, lanes = (row + tl.arange(0, BLOCK_M))[:, None], tl.arange(0, BLOCK_N // PARTS)[None, :]
         live = rows < n
-        label_lane = tl.load(labels + rows, live, -1).to(tl.int32) - start - column
-        shifted = raw - tl.load(state + rows * STATE.size + STATE.shift, live, 0.0)
-
-        factor = tl.load(terms + rows * 3, live, 0.0)
-        if ENTROPY:
-            if bias is not None:  # a bias of −inf would give 0 · −inf
-                shifted = tl.where(shifted < MASKED, MASKED, shifted)
-            factor += tl.load(terms + rows * 3 + 1, live, 0.0) * shifted
-        grad = tl.exp2(shifted * (out_scale * LOG2E)) * factor
-        grad = tl.where(lanes == label_lane, tl.load(terms + rows * 3 + 2, live, 0.0), grad)
-        if tanh_scale is not None:
-            grad -= grad * raw * raw
-        store_tile(out, grad, row, column, n, out_stride, TMA)
+        label_column = tl.load(labels + rows, live, -1).to(tl.int32) - start
+        shift = tl.load(state + rows * STATE.size + STATE.shift, live, 0.0)
+        a, c = tl.load(terms + rows * 3, live, 0.0), tl.load(terms + rows * 3 + 2, live, 0.0)
+        for part in tl.static_range(PARTS):
+            raw, column = raw_logits(product, tanh_scale, part, PARTS), j * BLOCK_N + part * (BLOCK_N // PARTS)
+            shifted, factor = raw - shift, a
+            if ENTROPY:
+                if bias is not None:  # a bias of −inf would give 0 · −inf
+                    shifted = at_least_masked(shifted)
+                factor = a + tl.load(terms + rows * 3 + 1, live, 0.0) * shifted
+            grad = tl.where(lanes == label_column - column, c, tl.exp2(shifted * (out_scale * LOG2E)) * factor)
+            if tanh_scale is not None:
+                grad -= grad * raw * raw
+            store_tile(out, grad, row, column, n, out_stride, TMA)
 
 
 def logit_grads(
@@ -73,5 +75,6 @@ def logit_grads(
 
     A softcap multiplies both by 1 − raw². The padding columns of `out` receive arbitrary values.
     """
-    grid, shared = tiling(operands, out, chip_of(out.device).tile(out.dtype, storing=True))
+    tile = chip_of(out.device).tile(out.dtype, storing=True, softcap=operands.tanh_scale is not None)
+    grid, shared = tiling(operands, out, tile)
     _logit_grads[grid](**shared, state=state, terms=terms, STATE=layout, ENTROPY=entropy)

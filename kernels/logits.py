@@ -1,8 +1,9 @@
 """One tile of raw logits, in registers: the matmul that the forward and backward kernels share.
 
 Both kernels are persistent. One program a multiprocessor walks the tiles in a flattened loop, so the loads of its next
-tile are in flight while it finishes the last. Operands arrive by TMA where the chip has it and they are aligned to 16
-bytes, and through pointers otherwise.
+tile are in flight while it finishes the last. With a bias the loop is not flattened, because Triton would then stop
+loading ahead altogether. Operands arrive by TMA where the chip has it and they are aligned to 16 bytes, and through
+pointers otherwise.
 """
 
 from typing import Any
@@ -31,7 +32,7 @@ def locate(
 
 
 @triton.jit
-def raw_tile(
+def product_tile(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -42,14 +43,13 @@ def raw_tile(
     hidden_size: tl.tensor,
     stride_v: tl.tensor,
     stride_h: tl.tensor,
-    tanh_scale: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """The raw logits from (`row`, `column`) on. Columns beyond the edge hold 0."""
+    """`hidden @ weight.T + bias` from (`row`, `column`) on. Columns beyond the edge hold 0."""
     own = column + tl.arange(0, BLOCK_N)
     product = first_product(bias, own, own < vocab_size, BLOCK_M)
     for step in range(tl.cdiv(hidden_size, BLOCK_K)):
@@ -62,6 +62,14 @@ def raw_tile(
             offsets = columns.to(tl.int64) * stride_v + k.to(tl.int64) * stride_h
             w = tl.load(weight + offsets, (columns < vocab_size) & (k < hidden_size), 0.0)
         product = multiply(h, w, product, PRECISION)
+    return product
+
+
+@triton.jit
+def raw_logits(product: tl.tensor, tanh_scale: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """The raw logits of a whole tile, or of its left or right half. Each thread already holds its share of both."""
+    if PARTS == 2:
+        product = product.reshape(product.shape[0], 2, product.shape[1] // 2).permute(0, 2, 1).split()[PART]
     return product if tanh_scale is None else tanh(product * tanh_scale)
 
 
@@ -97,7 +105,7 @@ def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[in
     """The grid and the arguments that both kernels take."""
     hidden, weight = operands.hidden, operands.weight
     chip, n, (vocab_size, hidden_size) = chip_of(hidden.device), hidden.shape[0], weight.shape
-    tma = chip.has_tma and _is_aligned(hidden) and _is_aligned(weight)
+    tma = chip.has_tma and is_aligned(hidden) and is_aligned(weight)
 
     def tiled(tensor: Tensor, *block: int) -> Any:
         return TensorDescriptor.from_tensor(tensor, list(block)) if tma else tensor
@@ -107,7 +115,7 @@ def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[in
         "hidden": tiled(hidden, tile.block_m, tile.block_k),
         "weight": tiled(weight, tile.block_n, tile.block_k),
         "bias": operands.bias,
-        "out": None if out is None else tiled(out, tile.block_m, tile.block_n),
+        "out": None if out is None else tiled(out, tile.block_m, tile.part_n),
         "labels": operands.labels,
         "n": n,
         "vocab_size": vocab_size,
@@ -121,6 +129,7 @@ def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[in
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
         "BLOCK_K": tile.block_k,
+        "PARTS": tile.parts,
         "GROUP": tile.group,
         "TMA": tma,
         "PRECISION": chip.precision,
@@ -130,6 +139,7 @@ def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[in
     }
 
 
-def _is_aligned(matrix: Tensor) -> bool:
+def is_aligned(matrix: Tensor) -> bool:
+    """Whether its rows are contiguous and start at multiples of 16 bytes, as asynchronous loads require."""
     row_bytes = matrix.stride(0) * matrix.element_size()
     return matrix.stride(1) == 1 and row_bytes > 0 and row_bytes % 16 == 0 and matrix.data_ptr() % 16 == 0

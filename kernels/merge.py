@@ -135,7 +135,8 @@ def merge(
         STATE=layout,
         BLOCK_M=_BLOCK_M,
         TILES=_TILES,
-        BLOCK_N=tile.block_n,
+        BLOCK_N=tile.part_n,
         STATS=planes > 2,
         SOFTCAP=operands.tanh_scale is not None,
+        enable_fp_fusion=True,
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 from fastpref.kernels import settings
 
 _INTERPRETED = tl.constexpr(settings.INTERPRETED)
+_LN2 = tl.constexpr(0.6931471805599453)
 LOG2E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(-1e30)
 """The raw logit of a column that does not count. It is finite, so that e · raw is 0 and not NaN."""
@@ -38,6 +39,29 @@ def tanh(x: tl.tensor) -> tl.tensor:
     root = tl.rsqrt(denominator)  # one instruction; a division needs five, as it guards its range
     # An fma, because the compiler would merge a plain product into each later use and keep both factors in registers.
     return tl.fma(x * numerator * root, root, 0.0)
+
+
+@triton.jit
+def at_least_masked(x: tl.tensor) -> tl.tensor:
+    """Raise −inf to MASKED, and keep NaN."""
+    return tl.where(x < MASKED, MASKED, x)
+
+
+@triton.jit
+def log(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """FAST takes NVIDIA's one instruction, which is within 2 units in the last place, or 2e-7 near x = 1."""
+    if FAST:
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1) * _LN2
+    else:
+        result = tl.log(x)
+    return result
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """log(1 + x) for finite x. The quotient undoes the rounding of 1 + x, so a tiny x keeps its digits."""
+    rounded = 1.0 + x
+    return tl.where(rounded == 1.0, x, tl.log(rounded) * (x / (rounded - 1.0)))
 
 
 @triton.jit

@@ -54,4 +54,5 @@ def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | Non
         BLOCK_K=_BLOCK_K,
         IN_PLACE=out is source,
         num_warps=8,
+        enable_fp_fusion=True,
     )

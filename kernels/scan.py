@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref.kernels.logits import VARYING, locate, raw_tile, store_tile, tiling
+from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, store_tile, tiling
 from fastpref.kernels.numerics import LOG2E, MASKED, shift_for
 from fastpref.kernels.operands import Operands, StateLayout
 from fastpref.kernels.settings import Tile
@@ -37,6 +37,7 @@ def _scan(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PARTS: tl.constexpr,
     GROUP: tl.constexpr,
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -44,50 +45,52 @@ def _scan(
     RAGGED: tl.constexpr,
 ) -> None:
     row_tiles, column_tiles = tl.cdiv(n, BLOCK_M), tl.cdiv(vocab_size, BLOCK_N)
-    plane = column_tiles * n
-    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
+    plane = column_tiles * PARTS * n
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=bias is None):
         i, j = locate(tile, row_tiles, column_tiles, GROUP)
-        row, column = i * BLOCK_M, j * BLOCK_N
-        raw = raw_tile(
-            hidden, weight, bias, row, column, n, vocab_size, hidden_size, stride_v, stride_h, tanh_scale,
+        row = i * BLOCK_M
+        product = product_tile(
+            hidden, weight, bias, row, j * BLOCK_N, n, vocab_size, hidden_size, stride_v, stride_h,
             BLOCK_M, BLOCK_N, BLOCK_K, TMA, PRECISION,
         )  # fmt: skip
-        rows, lanes = row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
+        rows, lanes = row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N // PARTS)[None, :]
         live = rows < n
-        label_lane = tl.load(labels + rows, live, -1).to(tl.int32) - start - column
+        label_column = tl.load(labels + rows, live, -1).to(tl.int32) - start
         label = tl.load(state + rows * STATE.size + STATE.label, live, 0.0)
-        slot = partials + j * n + rows
-        if STATS:
-            tl.store(slot + 4 * plane, tl.sum(raw, 1), live)
+        for part in tl.static_range(PARTS):
+            raw, column = raw_logits(product, tanh_scale, part, PARTS), j * BLOCK_N + part * (BLOCK_N // PARTS)
+            slot = partials + (j * PARTS + part) * n + rows
+            if STATS:
+                tl.store(slot + 4 * plane, tl.sum(raw, 1), live)
 
-        if RAGGED:  # masks every tile: after a branch on the last one, ptxas serialises the matmul instructions
-            raw = tl.where(lanes < vocab_size - column, raw, MASKED)
-        # The label's column is left out of the sums. Masking it after the exponential is free, as that unit is the
-        # bottleneck. With statistics it is masked first, because is_top1 needs a row_max without it.
-        is_label = lanes == label_lane[:, None]
-        if STATS:
-            raw = tl.where(is_label, MASKED, raw)
-        row_max = tl.maximum(tl.max(raw, 1), MASKED)
-        shifted = raw - shift_for(label, row_max, out_scale, STATE.headroom)[:, None]
-        exp_logits = tl.exp2(shifted * (out_scale * LOG2E))
-        if not STATS:
-            exp_logits = tl.where(is_label, 0.0, exp_logits)
-        tl.store(slot, row_max, live)
-        tl.store(slot + plane, tl.sum(exp_logits, 1), live)
-        if STATS:
-            if bias is not None:  # a bias of −inf would give 0 · −inf
-                shifted = tl.maximum(shifted, MASKED)
-            tl.store(slot + 2 * plane, tl.sum(exp_logits * shifted, 1), live)
-            tl.store(slot + 3 * plane, tl.sum(exp_logits * exp_logits, 1), live)
-        if out is not None:
-            if tanh_scale is not None:
-                exp_logits -= exp_logits * raw * raw
-            store_tile(out, exp_logits, row, column, n, out_stride, TMA)
+            if RAGGED:  # masks every tile: after a branch on the last one, ptxas serialises the matmul instructions
+                raw = tl.where(lanes < vocab_size - column, raw, MASKED)
+            # The label's column is left out of the sums. Masking it after the exponential is free, as that unit is the
+            # bottleneck. With statistics it is masked first, because is_top1 needs a row_max without it.
+            is_label = lanes == (label_column - column)[:, None]
+            if STATS:
+                raw = tl.where(is_label, MASKED, raw)
+            row_max = tl.maximum(tl.max(raw, 1), MASKED)
+            shifted = raw - shift_for(label, row_max, out_scale, STATE.headroom)[:, None]
+            exp_logits = tl.exp2(shifted * (out_scale * LOG2E))
+            if not STATS:
+                exp_logits = tl.where(is_label, 0.0, exp_logits)
+            tl.store(slot, row_max, live)
+            tl.store(slot + plane, tl.sum(exp_logits, 1), live)
+            if STATS:
+                if bias is not None:  # a bias of −inf would give 0 · −inf
+                    shifted = tl.maximum(shifted, MASKED)
+                tl.store(slot + 2 * plane, tl.sum(exp_logits * shifted, 1), live)
+                tl.store(slot + 3 * plane, tl.sum(exp_logits * exp_logits, 1), live)
+            if out is not None:
+                if tanh_scale is not None:
+                    exp_logits -= exp_logits * raw * raw
+                store_tile(out, exp_logits, row, column, n, out_stride, TMA)
 
 
 def partials_shape(vocab_size: int, n: int, tile: Tile, *, stats: bool) -> tuple[int, int, int]:
     """Planes (row_max, sumexp_others, then moment, squares and raw_sum), column tiles and rows."""
-    return 5 if stats else 2, -(-vocab_size // tile.block_n), n
+    return 5 if stats else 2, -(-vocab_size // tile.block_n) * tile.parts, n
 
 
 def scan(

@@ -1,7 +1,7 @@
 """Tile settings for every chip. They depend on nothing that changes between calls, so nothing is tuned or recompiled.
 
-The Hopper rows for 16-bit inputs were the fastest for a prototype of the scan on an H100. The others are the largest
-tiles that compile within their chip's shared memory. `python bench/tune.py` times candidates and prints a row.
+Hopper's summing and storing tiles were the fastest for a prototype of the scan. The others are the largest that compile
+within their chip's shared memory and spill few registers. `python bench/tune.py` times candidates and prints an entry.
 """
 
 import functools
@@ -20,21 +20,57 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     group: int = 16  # row tiles that sweep the vocabulary together, so that their hidden states stay in L2
+    parts: int = 1  # 2 finishes a tile in two halves, which needs fewer registers
+
+    @property
+    def part_n(self) -> int:
+        return self.block_n // self.parts
 
 
 class Tiles(NamedTuple):
-    summing: Tile
-    storing: Tile  # staging the output tile leaves less shared memory for the pipeline
+    summing: Tile  # only the log-sum-exp
+    storing: Tile  # staging the output leaves less shared memory for the pipeline; also used with statistics
+    softcap: Tile  # keeps each raw logit beside its exponential, and so needs the most registers
     float32: Tile
 
 
 TABLE = {
-    "hopper": Tiles(Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 3), Tile(128, 64, 32, 8, 3)),
-    "blackwell": Tiles(Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 4), Tile(128, 64, 32, 8, 3)),
-    "ampere": Tiles(Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 32, 8, 3)),
-    "99 KiB": Tiles(Tile(128, 128, 64, 8, 3), Tile(128, 128, 32, 8, 4), Tile(64, 64, 32, 4, 3)),
-    "amd": Tiles(Tile(128, 128, 64, 8, 2), Tile(128, 128, 32, 8, 2), Tile(64, 64, 32, 4, 2)),
-    "interpreter": Tiles(Tile(32, 256, 32, 1, 1, 2), Tile(32, 128, 32, 1, 1, 2), Tile(32, 128, 32, 1, 1, 2)),
+    "hopper": Tiles(
+        summing=Tile(128, 256, 64, warps=8, stages=4),
+        storing=Tile(128, 256, 64, warps=8, stages=3),
+        softcap=Tile(128, 256, 64, warps=8, stages=3, parts=2),
+        float32=Tile(128, 64, 32, warps=8, stages=3),
+    ),
+    "blackwell": Tiles(  # Triton 3.9 fails to compile parts=2 with a bias for this chip
+        summing=Tile(128, 256, 64, warps=8, stages=3),
+        storing=Tile(128, 128, 64, warps=8, stages=4),
+        softcap=Tile(128, 128, 64, warps=8, stages=4),
+        float32=Tile(128, 64, 32, warps=8, stages=3),
+    ),
+    "ampere": Tiles(
+        summing=Tile(128, 256, 64, warps=8, stages=3),
+        storing=Tile(128, 128, 64, warps=8, stages=3),
+        softcap=Tile(128, 128, 64, warps=8, stages=3),
+        float32=Tile(128, 64, 32, warps=8, stages=3),
+    ),
+    "99 KiB": Tiles(
+        summing=Tile(128, 128, 64, warps=8, stages=3),
+        storing=Tile(128, 128, 32, warps=8, stages=4),
+        softcap=Tile(128, 128, 32, warps=8, stages=4),
+        float32=Tile(64, 64, 32, warps=4, stages=3),
+    ),
+    "amd": Tiles(
+        summing=Tile(128, 128, 64, warps=8, stages=2),
+        storing=Tile(128, 128, 32, warps=8, stages=2),
+        softcap=Tile(128, 128, 32, warps=8, stages=2),
+        float32=Tile(64, 64, 32, warps=4, stages=2),
+    ),
+    "interpreter": Tiles(
+        summing=Tile(32, 256, 32, warps=1, stages=1, group=2),
+        storing=Tile(32, 128, 32, warps=1, stages=1, group=2),
+        softcap=Tile(32, 256, 32, warps=1, stages=1, group=2, parts=2),
+        float32=Tile(32, 128, 32, warps=1, stages=1, group=2),
+    ),
 }
 
 
@@ -44,13 +80,19 @@ class Chip(NamedTuple):
     has_tma: bool
 
     @property
+    def is_nvidia(self) -> bool:
+        return self.family not in ("amd", "interpreter")
+
+    @property
     def precision(self) -> str:
         """Three TF32 products recover float32 accuracy on NVIDIA's tensor cores. 16-bit inputs ignore this."""
-        return "ieee" if self.family in ("amd", "interpreter") else "tf32x3"
+        return "tf32x3" if self.is_nvidia else "ieee"
 
-    def tile(self, dtype: torch.dtype, *, storing: bool) -> Tile:
+    def tile(self, dtype: torch.dtype, *, storing: bool = False, stats: bool = False, softcap: bool = False) -> Tile:
         tiles = TABLE[self.family]
-        return tiles.float32 if dtype == torch.float32 else tiles.storing if storing else tiles.summing
+        if dtype == torch.float32:
+            return tiles.float32
+        return tiles.softcap if softcap else tiles.storing if storing or stats else tiles.summing
 
 
 def describe(backend: str, architecture: int | str, multiprocessors: int) -> Chip:
