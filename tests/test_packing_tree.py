@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastpref.hf._packing import kernels, segments
-from fastpref.hf._packing import tree_attention as attention
+from fastpref.hf._packing import attention, kernels, segments
 from fastpref.hf._packing.segments import Reach
 from fastpref.hf._packing.tree import PrefixTree
 from tests.packing import random_rows

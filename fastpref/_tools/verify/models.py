@@ -1,6 +1,5 @@
 """A Transformers model's own logits against the fused head, and its one-by-one passes against packed pairs."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +11,7 @@ from fastpref import hf
 from fastpref._tools.verify.accuracy import Finding, compare_gradients, compare_values
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.transform import transform_of
-from fastpref.hf._packing.logprobs import head_states
-from fastpref.hf._packing.sharing import obstacle_to_sharing
+from fastpref.hf._packing.sharing import describe
 
 Outcome = tuple[list[Finding], str]
 _LENGTHS = ((7, 9, 4), (1, 5, 12), (11, 3, 0))
@@ -45,8 +43,7 @@ def check_head(model: Any, backend: str = "auto", seed: int = 0, **inputs: Any) 
 def check_packing(model: Any, backend: str = "auto", seed: int = 0, lengths: Any = _LENGTHS) -> Outcome:
     handle, sizes = ModelHandle.of(model), [size for row in lengths for size in row]
     parts = _text(model, seed, sum(sizes)).split(sizes)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the note says it
-        obstacle = obstacle_to_sharing(handle, head_states)
+    note = describe(handle)
     batch = hf.pack_pairs(parts[0::3], parts[1::3], parts[2::3])
 
     def one_by_one(model: Any) -> Tensor:
@@ -59,7 +56,7 @@ def check_packing(model: Any, backend: str = "auto", seed: int = 0, lengths: Any
         return torch.nn.utils.rnn.pad_sequence(found, batch_first=True)
 
     findings = _compare(model, one_by_one, lambda: hf.group_logprobs(model, batch, backend=backend), 1e-4)
-    return findings, "prompts are shared" if obstacle is None else f"runs padded and unshared, because {obstacle}"
+    return findings, note
 
 
 CHECKS: dict[str, Callable[..., Outcome]] = {"fused head": check_head, "packed pairs": check_packing}

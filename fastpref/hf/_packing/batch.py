@@ -1,42 +1,31 @@
-"""Prompts and their completions in one row, with no padding and each prompt once.
+"""Prompts and their completions, as the rows of a prefix tree."""
 
-    tokens      p p p a a b b b     q c c d
-    positions   0 1 2 3 4 3 4 5     0 1 2 1
-
-Attention runs over segments. A prompt and its first completion are one. Each further completion is another, whose keys
-are the prompt's and then its own. The prompt's last state predicts the first token of every completion.
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastpref._engine.rows import upload
-
-Tokens = Sequence[int] | np.ndarray | Tensor
-
-
-class Layout(NamedTuple):
-    """A batch's indices, on a device."""
-
-    tokens: Tensor  # [N]
-    positions: Tensor  # [N]
-    keys: Tensor  # the tokens that each segment attends to, one segment after another
-    query_offsets: Tensor
-    key_offsets: Tensor
-    sources: Tensor  # for each completion token, the token before it
-    labels: Tensor  # and that token itself
-    slots: Tensor  # and its place in `mask`, flattened
-    ends: Tensor  # for each completion, the last token of its sequence
+from fastpref.hf._packing.rows import Rows
+from fastpref.hf._packing.tree import PrefixTree, Tokens, ranges, token_ids
 
 
 class PackedBatch:
     """Made by `pack_pairs` or `pack_groups`. It lives on the host, and can be given to any number of models.
 
     Completions are counted in the order given, so in a batch of pairs the chosen and the rejected alternate.
+
+    Args:
+        prompts: Lists of token ids, without padding.
+        completions: For each prompt, one or more lists of token ids.
+        unit: What error messages call a prompt with its completions.
+
+    Example:
+        >>> batch = PackedBatch([[1, 2, 3]], [[[4, 5], [6]]])
+        >>> batch.lengths.tolist(), batch.mask.tolist()
+        ([2, 1], [[True, True], [True, False]])
     """
 
     def __init__(
@@ -47,12 +36,11 @@ class PackedBatch:
                 f"Expected a list of completions for each of one or more prompts, got {len(prompts)} prompts and "
                 f"{len(completions)} lists."
             )
-        self._unit, self._layouts = unit, dict[torch.device, Layout]()
         pieces: list[np.ndarray] = []
         spans: list[tuple[int, int, int, int, int]] = []
         size = 0
         for group, (prompt, own) in enumerate(zip(prompts, completions, strict=True)):
-            first, *others = (_token_ids(tokens, f"{unit} {group}") for tokens in (prompt, *own))
+            first, *others = (token_ids(tokens, f"{unit} {group}") for tokens in (prompt, *own))
             if len(first) == 0:
                 raise ValueError(
                     f"The prompt of {unit} {group} is empty, so nothing predicts its first token. Add BOS."
@@ -64,18 +52,14 @@ class PackedBatch:
                 spans.append((group, start, len(first), size, len(tokens)))
                 size += len(tokens)
             pieces += [first, *others]
-        self._tokens = np.concatenate(pieces)
+        # Pickles hold these seven, so they keep their names.
+        self._unit, self._tokens = unit, np.concatenate(pieces)
         self._groups, self._prompt_starts, self._prompt_lengths, self._starts, self._lengths = np.array(spans).T
-        self._labels = self._tokens[_ranges(self._starts, self._lengths)]
-        opens = np.diff(self._groups, prepend=-1) > 0
-        queries, keys = self._lengths + opens * self._prompt_lengths, self._lengths + self._prompt_lengths
-        self._live = queries > 0
-        self._segments: list[tuple[int, int]] = np.stack([queries, keys], 1)[self._live].tolist()
 
     @property
     def num_tokens(self) -> int:
-        """How many the backbone sees."""
-        return len(self._tokens)
+        """How many the backbone sees: each distinct prefix's last token."""
+        return rows_of(self).tree.num_tokens
 
     @property
     def lengths(self) -> Tensor:
@@ -87,81 +71,71 @@ class PackedBatch:
         """`[completions, longest]`, on the host: which of the values of `group_logprobs` belong to tokens."""
         return torch.arange(int(self._lengths.max())) < self.lengths[:, None]
 
-    def _on(self, device: torch.device) -> Layout:
-        if device not in self._layouts:
-            arrays = self._indices()
-            with torch.inference_mode(False):  # a reference pass may come first, and the policy's saves these
-                parts = upload(np.concatenate(arrays), device).split([len(array) for array in arrays])
-                layout = Layout(*parts)
-                offsets = {"query_offsets": layout.query_offsets.int(), "key_offsets": layout.key_offsets.int()}
-            self._layouts[device] = layout._replace(**offsets)
-        return self._layouts[device]
-
-    def _indices(self) -> list[np.ndarray]:
-        lengths, own = self._lengths, _ranges(self._starts, self._lengths)
-        sequences, totals = self._sequences(), self._prompt_lengths + lengths
-        positions = np.empty_like(self._tokens)
-        positions[sequences] = _ranges(0 * totals, totals)
-        firsts = np.cumsum(totals) - totals
-        offsets = np.cumsum([(0, 0), *self._segments], 0)
-        return [
-            self._tokens,
-            positions,
-            sequences[np.repeat(self._live, totals)],
-            *offsets.T,
-            sequences[_ranges(firsts + self._prompt_lengths - 1, lengths)],
-            self._tokens[own],
-            _ranges(np.arange(len(lengths)) * lengths.max(), lengths),
-            sequences[firsts + totals - 1],
-        ]
-
-    def _sequences(self) -> np.ndarray:
-        """Where the tokens of each prompt-and-completion lie, one sequence after another."""
+    @cached_property
+    def _rows(self) -> Rows:
         starts, lengths = (self._prompt_starts, self._starts), (self._prompt_lengths, self._lengths)
-        return _ranges(np.stack(starts, 1).ravel(), np.stack(lengths, 1).ravel())
+        flat = self._tokens[ranges(np.stack(starts, 1).ravel(), np.stack(lengths, 1).ravel())]
+        return Rows(PrefixTree.of(flat, self._prompt_lengths + self._lengths), self._unit, self._groups)
 
-    def _unshared(self, device: torch.device) -> tuple[Layout, Tensor]:
-        """A right-padded row for each completion, and its mask. `sources` and `ends` index the flattened rows."""
-        totals = self._prompt_lengths + self._lengths
-        mask, rows = np.arange(totals.max()) < totals[:, None], np.arange(len(totals)) * totals.max()
-        tokens = np.zeros(mask.shape, np.int64)
-        tokens[mask] = self._tokens[self._sequences()]
-        arrays = (
-            tokens,
-            _ranges(rows + self._prompt_lengths - 1, self._lengths),
-            rows + totals - 1,
-            mask.astype(np.int64),
-        )
-        padded, sources, ends, attention_mask = (upload(array, device) for array in arrays)
-        return self._on(device)._replace(tokens=padded, sources=sources, ends=ends), attention_mask
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_rows"}
 
-    def _check_fits(self, inputs: int, outputs: int, context: int | None) -> None:
-        """Name the first group with a token that the model cannot read or predict, or with too long a sequence."""
-        totals = self._prompt_lengths + self._lengths
-        for tokens, counts, vocabulary in (
-            (self._tokens[self._sequences()], totals, inputs),
-            (self._labels, self._lengths, outputs),
-        ):
-            if (bad := (tokens < 0) | (tokens >= vocabulary)).any():
-                where = f"{self._unit} {np.repeat(self._groups, counts)[bad.argmax()]}"
-                raise ValueError(
-                    f"Token {tokens[bad.argmax()]} in {where} is outside the vocabulary of V={vocabulary}. Check the "
-                    "tokenizer, and pass no padding."
-                )
-        if context is not None and totals.max() > context:
-            raise ValueError(
-                f"A prompt and completion of {self._unit} {self._groups[totals.argmax()]} have {totals.max()} tokens, "
-                f"and the model's context is {context}. Nothing is truncated here: shorten it or leave it out."
-            )
+
+class Layout:
+    """Pickles of the first release hold these beside a batch's tokens. Nothing reads them now."""
+
+    def __new__(cls, *fields: Tensor) -> "Layout":
+        return super().__new__(cls)
+
+
+Prompts = Sequence[Tokens] | PackedBatch
+
+
+def rows_of(batch: PackedBatch) -> Rows:
+    """A row for each completion, which begins with its prompt."""
+    return batch._rows
+
+
+def as_groups(prompts: Prompts, completions: Sequence[Sequence[Tokens]] | None) -> PackedBatch:
+    return _as_batch(pack_groups, prompts, completions)
+
+
+def as_pairs(prompts: Prompts, chosen: Sequence[Tokens] | None, rejected: Sequence[Tokens] | None) -> PackedBatch:
+    batch = _as_batch(pack_pairs, prompts, chosen, rejected)
+    if (np.bincount(batch._groups) != 2).any():
+        raise ValueError("Every prompt of this batch must have two completions. Use pack_pairs, or group_logprobs.")
+    return batch
+
+
+def _as_batch(pack: Callable[..., PackedBatch], prompts: Prompts, *completions: object) -> PackedBatch:
+    if any((each is None) != isinstance(prompts, PackedBatch) for each in completions):
+        raise TypeError("Give either one PackedBatch, or the prompts and all of their completions.")
+    return prompts if isinstance(prompts, PackedBatch) else pack(prompts, *completions)
 
 
 def pack_groups(prompts: Sequence[Tokens], completions: Sequence[Sequence[Tokens]]) -> PackedBatch:
-    """Each prompt with one or more completions, such as its rollouts. All are lists of token ids, without padding."""
+    """Each prompt with one or more completions, such as its rollouts.
+
+    Args:
+        prompts: Lists of token ids, without padding. None may be empty.
+        completions: For each prompt, one or more lists of token ids.
+
+    Example:
+        Whatever the sequences have in common at their beginning counts once.
+
+        >>> pack_groups([[1, 2, 3], [1, 2, 9]], [[[4, 5], [4, 6]], [[7]]]).num_tokens
+        8
+    """
     return PackedBatch(prompts, completions, "group")
 
 
 def pack_pairs(prompts: Sequence[Tokens], chosen: Sequence[Tokens], rejected: Sequence[Tokens]) -> PackedBatch:
-    """Each prompt with its chosen and its rejected completion. All are lists of token ids, without padding.
+    """Each prompt with its chosen and its rejected completion.
+
+    Args:
+        prompts: B lists of token ids, without padding. None may be empty.
+        chosen: B lists of token ids, which follow their prompts.
+        rejected: The same, for the rejected completions.
 
     Example:
         >>> pack_pairs([[1, 2, 3]], [[4, 5]], [[6]]).num_tokens
@@ -173,15 +147,3 @@ def pack_pairs(prompts: Sequence[Tokens], chosen: Sequence[Tokens], rejected: Se
             f"{min(counts)} is incomplete. Give one of each for every pair."
         )
     return PackedBatch(prompts, list(zip(chosen, rejected, strict=True)), "pair")
-
-
-def _token_ids(tokens: Tokens, where: str) -> np.ndarray:
-    array = np.asarray(tokens.cpu() if isinstance(tokens, Tensor) else tokens)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise TypeError(f"Each part of {where} must be a flat list of integer token ids, got {tokens!r:.60}.")
-    return array.astype(np.int64)
-
-
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The concatenation of `range(start, start + length)` for each."""
-    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)

@@ -1,87 +1,111 @@
-"""Put the packed attention behind Transformers' attention interface, for one forward pass and its recomputation.
+"""Put the tree's attention behind Transformers' attention interface.
 
-The model builds its masks through the interface too. It gets a `_Mask`, which holds no tensor: it only tells each layer
-of its window.
+The model builds its masks through the interface too. It gets a `Mask`, which holds no tensor: it only tells each layer
+how far back that layer sees.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.attention import attend
-from fastpref.hf._packing.batch import PackedBatch
+from fastpref.hf._packing.attention import TreeAttention
+from fastpref.hf._packing.segments import Reach
+from fastpref.hf._packing.tree import PrefixTree
 
-_UNSUPPORTED = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "a position bias"}
+_NOT_READ = ("position_ids", "cache_position")  # tensors that reach every attention function, and that SDPA ignores
 
 
-@dataclass(eq=False)
-class Pass:
-    batch: PackedBatch
-    obstacles: list[str] | None  # a trial collects them here, so that no exception leaves FSDP in mid-forward
-    capped: bool  # Transformers' SDPA leaves a softcap out, so a model that runs on it has none
-    layers: set[nn.Module] = field(default_factory=set)
+@dataclass(frozen=True)
+class Mask:
+    reach: Reach | None  # None for any other pattern
 
-    def object_to(self, reason: str) -> None:
-        if self.obstacles is None:
+
+class Interface:
+    """The attention and mask functions of one packed pass.
+
+    A trial gives a list for `obstacles`. They are then collected, so that no exception leaves FSDP in mid-forward.
+    """
+
+    def __init__(self, handle: ModelHandle, tree: PrefixTree, obstacles: list[str] | None = None) -> None:
+        self._attention, self._size, self._obstacles = TreeAttention(tree), tree.num_tokens, obstacles
+        # Transformers' SDPA leaves a softcap out, so a model that runs on it has none.
+        self._capped = handle.core.config.get_text_config()._attn_implementation != "sdpa"
+        self.layers: set[nn.Module] = set()
+        self.rounds = False  # whether a layer worked in 16 bits
+
+    def mask(self, *, mask_function: Callable[..., Tensor], local_size: int | None = None, **details: Any) -> Mask:
+        return Mask(_reach_of(mask_function, local_size, getattr(details.get("attention_mask"), "device", None)))
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: object,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, None]:
+        reach = attention_mask.reach if isinstance(attention_mask, Mask) else None
+        if reach is None:
+            return self._refuse("its mask is not causal, a sliding window or chunks", query, value)
+        if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, self._size) for x in (query, key, value)):
+            return self._refuse("its attention is not over its input's tokens", query, value)
+        if unknown := [name for name, x in others.items() if isinstance(x, Tensor) and name not in _NOT_READ]:
+            return self._refuse(f"its attention also takes {unknown[0]}", query, value)
+        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+        softcap = softcap if self._capped else None
+        out = self._attention(q, k, v, reach, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout)
+        self.layers.add(layer)
+        self.rounds |= out.element_size() == 2
+        return out[None].contiguous(), None
+
+    def _refuse(self, reason: str, query: Tensor, value: Tensor) -> tuple[Tensor, None]:
+        if self._obstacles is None:
             raise ValueError(f"This model cannot take a packed batch: {reason}.")
-        self.obstacles.append(reason)
+        self._obstacles.append(reason)
+        return query.new_zeros((*query.shape[:-1], value.shape[-1])).transpose(1, 2).contiguous(), None
 
 
-class _Mask:
-    def __init__(self, window: int | None, *, plain: bool) -> None:
-        self.window, self.plain = window, plain
-
-
-def packed_attention(
-    handle: ModelHandle, batch: PackedBatch, obstacles: list[str] | None = None
-) -> tuple[ModelHandle, Pass]:
-    """A handle whose passes attend within `batch`."""
-    own = Pass(batch, obstacles, capped=handle.core.config.get_text_config()._attn_implementation != "sdpa")
-    return handle.with_overrides(attention=(partial(_attention, own), partial(_mask, own))), own
-
-
-def _mask(own: Pass, *, mask_function: Callable[..., Tensor], local_size: int | None = None, **details: Any) -> _Mask:
-    return _Mask(local_size, plain=own.obstacles is None or _is_plain(mask_function, local_size))
-
-
-def _is_plain(mask_function: Callable[..., Tensor], window: int | None) -> bool:
-    """Whether it is causal within `window`, also at distances that the trial's few tokens do not reach."""
-    reach = window or 2**20
-    marks = torch.tensor([0, 1, 2, reach - 1, reach, reach + 1, 2 * reach])
-    distance = marks[:, None] - marks
+def _reach_of(mask_function: Callable[..., Tensor], size: int | None, device: torch.device | None) -> Reach | None:
+    """Asks the mask about pairs of positions on both sides of `size`, however short the batch is."""
+    far = size or 2**20
+    marks = torch.tensor([0, 1, 2, far - 1, far, far + 1, 2 * far - 1, 2 * far], device=device)
     try:
         seen = mask_function(marks[0], marks[0], marks[:, None], marks[None])
     except (IndexError, RuntimeError):  # it looks up something about each token
-        return False
-    return torch.equal(seen, (distance >= 0) & (distance < (window or torch.inf)))
+        return None
+    distance = marks[:, None] - marks
+    if torch.equal(seen, (distance >= 0) & (distance < (size or torch.inf))):
+        return Reach(window=size)
+    if torch.equal(seen, (distance >= 0) & (marks[:, None] // far == marks // far)):
+        return Reach(chunk=size)
+    return None
 
 
-def _attention(
-    own: Pass,
-    layer: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: object,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Mask) or not attention_mask.plain:
-        own.object_to("its mask is not plainly causal or a sliding window")
-        return query.new_zeros((*query.shape[:-1], value.shape[-1])).transpose(1, 2).contiguous(), None
-    own.layers.add(layer)
-    for name in _UNSUPPORTED:
-        if others.get(name) is not None:
-            own.object_to(f"it uses {_UNSUPPORTED[name]}")
-    tensors = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    cap = softcap if own.capped else None
-    return attend(own.batch, *tensors, scale=scaling, window=attention_mask.window, softcap=cap, dropout=dropout)[
-        None
-    ], None
+class IndexAsPosition(TorchFunctionMode):
+    """Within it, `torch.arange` over a packed row gives each token's position.
+
+    An attention layer that counts its row's tokens means their positions, as Llama 4's does to scale its queries.
+    """
+
+    def __init__(self, positions: Tensor) -> None:
+        super().__init__()
+        self._positions, self.used = positions, False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is torch.arange and args in ((len(self._positions),), (0, len(self._positions))):
+            self.used = True
+            return self._positions.to(result, copy=True)
+        return result

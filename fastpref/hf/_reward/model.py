@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from fastpref._losses.margin import last_positions, scalar_head
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.batch import PackedBatch, Tokens
-from fastpref.hf._packing.logprobs import Prompts, as_pairs
-from fastpref.hf._packing.sharing import laid_out
+from fastpref.hf._packing.batch import PackedBatch, Prompts, as_pairs
+from fastpref.hf._packing.states import last_states
+from fastpref.hf._packing.tree import Tokens
 from fastpref.hf._reward import adapters, loading, saving
 from fastpref.hf._reward.decoder import decoder_of, misfit, refuse_tensors
 from fastpref.hf._reward.head import ScalarHead, random_head, trained_head, weight_of
@@ -78,9 +78,7 @@ class RewardModel(HostedModule):
         if isinstance(input_ids, PackedBatch):
             if attention_mask is not None:
                 raise ValueError("A PackedBatch has no padding. Leave attention_mask out.")
-            with laid_out(ModelHandle.of(self.backbone), _states, input_ids, None) as (handle, inputs, layout):
-                hidden = _states(handle, inputs).flatten(0, 1)
-            return self._rewards(hidden[layout.ends.to(hidden.device)])
+            return self._rewards(last_states(ModelHandle.of(self.backbone), _states, input_ids))
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         if input_ids.ndim != 2 or mask.shape != input_ids.shape:
             raise ValueError(

@@ -1,0 +1,107 @@
+"""Give whole rows to a module that mixes tokens outside attention, such as a recurrent or a convolution layer.
+
+The packed states are gathered into right-padded rows before it, and each node takes its first copy after it.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
+
+from fastpref._engine.rows import upload
+from fastpref.hf._packing.buckets import by_length, has_other_ranks, padded_places
+from fastpref.hf._packing.interface import Mask
+from fastpref.hf._packing.tree import PrefixTree
+
+SAVED_ROWS = 3  # rows with more than this many times the tree's tokens are not saved, but run again in backward
+
+
+class _Bucket(NamedTuple):
+    nodes: Tensor  # [rows, longest]
+    firsts: Tensor  # the flat indices of the nodes that these rows add
+
+
+class _Layout(NamedTuple):
+    buckets: list[_Bucket]
+    order: Tensor  # for each node, its index among the buckets' `firsts`
+    recomputed: bool
+
+
+class WholeRows:
+    """One batch's rows. The mixers of a pass share their layout."""
+
+    def __init__(self, tree: PrefixTree) -> None:
+        self._tree = tree
+        self._layouts: dict[tuple[torch.device, bool], _Layout] = {}
+
+    def __call__(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """What `call` would return for the tree's tokens, had it seen each in its own row."""
+        key = leading_tensor(args, kwargs).device, _communicates(module)
+        if key not in self._layouts:
+            self._layouts[key] = _lay_out(self._tree, *key)
+        buckets, order, recomputed = self._layouts[key]
+        names = [*inspect.signature(type(module).forward).parameters][1:] + [""] * len(args)
+
+        def run(bucket: _Bucket) -> Any:
+            def in_rows(name: str, value: Any) -> Any:
+                return tree_map(partial(_in_rows, bucket.nodes, len(order), name), value)
+
+            output = call(*map(in_rows, names, args), **{name: in_rows(name, x) for name, x in kwargs.items()})
+            states = output[0] if isinstance(output, tuple) else output
+            firsts = states.flatten(0, 1).index_select(0, bucket.firsts.to(states.device))
+            return firsts, len(output) if isinstance(output, tuple) else 0
+
+        recomputed &= torch.is_grad_enabled()
+        found = [checkpoint(run, bucket, use_reentrant=False) if recomputed else run(bucket) for bucket in buckets]
+        states, size = torch.cat([firsts for firsts, _ in found]), found[0][1]
+        states = states.index_select(0, order.to(states.device))[None]
+        return (states, *[None] * (size - 1)) if size else states  # the others are the state of a cache
+
+
+def leading_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A module's hidden states, or None."""
+    return next((x for x in (kwargs.get("hidden_states"), *args, *kwargs.values()) if isinstance(x, Tensor)), None)
+
+
+def _in_rows(nodes: Tensor, size: int, name: str, value: Any) -> Any:
+    """One of a mixer's arguments. It needs no mask, since the padding comes after every real token."""
+    if isinstance(value, Mask) or (isinstance(value, Tensor) and "mask" in name):
+        return None
+    if not isinstance(value, Tensor):
+        return value
+    if name == "cache_position":
+        return torch.arange(nodes.shape[1], device=value.device)
+    if value.shape[:2] == (1, size):
+        return value.squeeze(0).index_select(0, nodes.flatten().to(value.device)).unflatten(0, nodes.shape)
+    return value
+
+
+def _lay_out(tree: PrefixTree, device: torch.device, in_step: bool) -> _Layout:
+    groups = by_length(tree.adding, tree.lengths, in_step=in_step)
+    recomputed = not in_step and int(tree.lengths[tree.adding].sum()) > SAVED_ROWS * tree.num_tokens
+    if recomputed:  # a call then holds at most twice the tree's tokens
+        steps = [2 * tree.num_tokens // tree.lengths[rows[0]] for rows in groups]
+        groups = [rows[i : i + n] for rows, n in zip(groups, steps, strict=True) for i in range(0, len(rows), n)]
+    buckets, added = [], []
+    for rows in groups:
+        places, real = padded_places(tree, rows)
+        firsts = np.flatnonzero(real & (np.arange(real.shape[1]) >= tree.shared[rows, None]))
+        buckets.append(_Bucket(upload(tree.nodes[places], device), upload(firsts, device)))
+        added.append(tree.nodes[places].ravel()[firsts])
+    return _Layout(buckets, upload(np.concatenate(added).argsort(kind="stable"), device), recomputed)
+
+
+def _communicates(module: nn.Module) -> bool:
+    """Whether each call gathers weights from other ranks: under ZeRO-3, or as an FSDP unit of its own."""
+    if not has_other_ranks():
+        return False
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    units = any(isinstance(each, FSDPModule | FullyShardedDataParallel) for each in module.modules())
+    return units or any(hasattr(weight, "ds_id") for weight in module.parameters())

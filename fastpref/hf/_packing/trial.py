@@ -1,0 +1,134 @@
+"""Find out whether a model can run a prefix tree, and which of its modules need help, from passes over a few tokens."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._packing.buckets import padded_places
+from fastpref.hf._packing.interface import IndexAsPosition, Interface
+from fastpref.hf._packing.layouts import Inputs, on_tree, row_inputs, tree_inputs
+from fastpref.hf._packing.mixers import leading_tensor
+from fastpref.hf._packing.tree import PrefixTree, ranges
+
+States = Callable[[ModelHandle, Inputs], Tensor]
+"""Runs the model through this handle on these inputs, and gives its last hidden states."""
+
+# Rows 0 to 3 share a prompt, and so do rows 4 and 5. Row 1 is poisoned with NaN, and row 3 repeats row 2 unshared.
+_LENGTHS, _SHARED, _PARENTS = np.array([[9, 7, 8, 8, 5, 10], [0, 5, 5, 5, 0, 3], [0, 0, 0, 0, 0, 4]])
+_POISONED, _TWINS = slice(9, 11), (slice(11, 14), slice(14, 17))
+_TOLERANCE = {False: 1e-3, True: 0.05}  # above the noise of a deep model in float32, and in 16 bits
+
+
+class Findings(NamedTuple):
+    obstacle: str | None
+    mixers: Collection[nn.Module] = ()  # they mix tokens outside attention
+    counters: Collection[nn.Module] = ()  # they count their row's tokens
+    takes_counts: bool = False  # the states stay the same when the mask holds counts
+
+
+def try_sharing(handle: ModelHandle, states: States) -> Findings:
+    if handle.learns_prompt:
+        return Findings("PEFT puts virtual tokens before each sequence")
+    if any(
+        getattr(each, "alora_invocation_tokens", None) for each in vars(handle.core).get("peft_config", {}).values()
+    ):
+        return Findings("an activated LoRA looks for its tokens in each row")
+    trial = _Trial(handle._replace(forward=handle.probe), states)
+    try:
+        return trial.run()
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, TypeError, ValueError, LookupError, RuntimeError) as error:  # the padded pass went well
+        return Findings(f"it builds its attention in a way of its own ({type(error).__name__}: {error})")
+
+
+class _Trial:
+    def __init__(self, handle: ModelHandle, states: States) -> None:
+        self.handle, self.states, self.obstacles = handle, states, list[str]()
+        size, rows = handle.embeddings.num_embeddings, np.arange(len(_LENGTHS))
+        flat = (size // 3 + np.arange(_LENGTHS.sum()) * 7 % 53) % size
+        self.tree = tree = PrefixTree.with_parents(flat, _LENGTHS, _PARENTS, _SHARED)
+        tree.tokens[_TWINS[1]] = tree.tokens[_TWINS[0]]
+        self.clean = torch.ones(tree.num_tokens, dtype=torch.bool, device="cpu")
+        self.clean[_POISONED] = False
+        padded = states(handle, row_inputs(tree, *padded_places(tree, rows), handle.device))
+        self.expected = padded.flatten(0, 1).cpu().float()[ranges(rows * _LENGTHS.max() + _SHARED, _LENGTHS - _SHARED)]
+        self.mixers: list[nn.Module] = []
+        self.counters: dict[nn.Module, IndexAsPosition] = {}
+
+    def run(self) -> Findings:
+        first = self.packed()
+        layers = self.interface.layers
+        if self.obstacles or not layers:
+            return Findings([*self.obstacles, "its layers do not use Transformers' attention interface"][0])
+        if not first[self.clean].isfinite().all():
+            self.mixers = self.find_mixers(layers)
+        self.counters = {layer: IndexAsPosition(torch.from_numpy(self.tree.positions)) for layer in layers}
+        shared = self.packed()
+        actual, expected = shared[self.clean], self.expected[self.clean]
+        if not actual.isfinite().all():
+            return Findings("its tokens also mix outside attention, in no module that can be given whole rows")
+        # A model that ignores position_ids must have no positions at all. Then a branch's place changes nothing.
+        ignores = torch.equal(self.packed(positions=self.tree.positions // 2)[self.clean], actual)
+        if ignores and _distance(*(shared[twin] for twin in _TWINS)) > 1e-5:
+            return Findings("it takes no notice of position_ids")
+        if not _distance(actual, expected) <= _TOLERANCE[self.rounds()]:
+            return Findings("its packed states differ from its padded ones")
+        routes = hasattr(self.handle.core.config.get_text_config(), "output_router_logits")
+        takes_counts = routes and torch.equal(self.packed(counted=True)[self.clean], actual)
+        return Findings(None, self.mixers, [layer for layer, mode in self.counters.items() if mode.used], takes_counts)
+
+    def packed(
+        self, handle: ModelHandle | None = None, *, positions: np.ndarray | None = None, counted: bool = False
+    ) -> Tensor:
+        handle = handle or self.handle
+        self.interface = Interface(handle, self.tree, self.obstacles)
+        inputs = tree_inputs(
+            handle, self.tree if positions is None else self.tree._replace(positions=positions), counted=counted
+        )
+        running = on_tree(handle, self.tree, self.interface, self.mixers, self.counters, self.poison)
+        return self.states(running, inputs)[0].cpu().float()
+
+    def poison(self, embedded: Tensor) -> Tensor:
+        return embedded.masked_fill(~self.clean[:, None].to(embedded.device), torch.nan)
+
+    def find_mixers(self, layers: set[nn.Module]) -> list[nn.Module]:
+        """The modules that are given clean tokens, and return them poisoned. Each is mended, so one pass finds all."""
+        found: list[nn.Module] = []
+
+        def watch(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            was_clean = self.is_clean(leading_tensor(args, kwargs))
+            output = call(*args, **kwargs)
+            states = output[0] if isinstance(output, tuple) else output
+            if was_clean and self.is_clean(states) is False:
+                inner = set(module.modules())
+                found[:] = [*(each for each in found if each not in inner), module]
+                states[0, self.clean.to(states.device)] = 0
+            return output
+
+        candidates = [
+            module
+            for module in self.handle.core.modules()
+            if not type(module).__module__.startswith("torch.nn.") and layers.isdisjoint(module.modules())
+        ]
+        self.packed(self.handle.with_overrides(calls={module: partial(watch, module) for module in candidates}))
+        return found
+
+    def is_clean(self, states: object) -> bool | None:
+        """None for anything but a state for each token."""
+        if not isinstance(states, Tensor) or states.ndim < 3 or states.shape[:2] != (1, len(self.clean)):
+            return None
+        return bool(states[0].cpu()[self.clean].isfinite().all())
+
+    def rounds(self) -> bool:
+        narrow = any(weight.element_size() < 4 for weight in self.handle.core.parameters())
+        return narrow or self.interface.rounds or self.handle.device.type != "cpu"  # a GPU may use TF32
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
