@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 import transformers
+
+from fastpref import hf
 
 Row = dict[str, Any]
 Pair = dict[str, Any]  # prompt_ids, chosen_ids and rejected_ids, beside the row's own columns
@@ -15,7 +16,9 @@ Pair = dict[str, Any]  # prompt_ids, chosen_ids and rejected_ids, beside the row
 def make_parser(description: str | None, *, model: str, out: str, steps: int, lr: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=model, help="a name or a folder (default: %(default)s)")
-    parser.add_argument("--data", help="for load_dataset: a data set's name, or a format such as json or parquet")
+    parser.add_argument(
+        "--data", help="a file, a folder or a data set's name; or a format such as json, with --data-files"
+    )
     parser.add_argument("--data-files", nargs="+", help="the files in that format")
     parser.add_argument("--split", default="train", help="default: %(default)s")
     parser.add_argument("--steps", type=count, default=steps, help="default: %(default)s")
@@ -45,52 +48,39 @@ def load_rows(args: argparse.Namespace, **kinds: type | tuple[type, ...]) -> lis
             raise SystemExit("--data-files needs their format as well, such as --data json.")
         return []
     try:
-        rows = datasets.load_dataset(args.data, data_files=args.data_files, split=args.split).to_list()
-    except StopIteration:  # how the loader reports an empty file
-        rows = []
-    except Exception as error:
-        raise SystemExit(f"Cannot load {args.data_files or args.data}: {error.__cause__ or error!r}") from error
-    if not rows:
-        raise SystemExit("The data has no rows.")
+        rows = hf.load_rows(args.data, data_files=args.data_files, split=args.split)
+    except (ValueError, OSError) as error:
+        raise SystemExit(error) from error
     for index, row in enumerate(rows):
         for column, kind in kinds.items():
             if column not in row:
-                raise SystemExit(f"The data has no column {column!r}, only {list(row)}.")
+                raise SystemExit(f"Row {index} has no column {column!r}, only {list(row)}.")
             if not isinstance(row[column], kind):
-                raise SystemExit(
-                    f"Row {index} has {row[column]!r:.60} in {column!r}, which is not of type {kind}. If the loader "
-                    "took text for a number or a date, save the data as Parquet."
-                )
+                raise SystemExit(f"Row {index} has {row[column]!r:.60} in {column!r}, which is not of type {kind}.")
     return rows
 
 
 def tokenize_pairs(rows: list[Row], tokenizer: Any, limit: int) -> list[Pair]:
-    """`chosen` and `rejected` are text or chat messages. Their prompt is the tokens that both start with.
-
-    They follow `prompt` if the data has that column, unless they are chats that start with the user's turn.
-    """
-
-    def tokens(index: int, row: Row, side: str) -> list[int]:
-        whole = row[side]
-        if "prompt" in row and not (isinstance(whole, list) and whole[0]["role"] != "assistant"):
-            if type(row["prompt"]) is not type(whole):
-                raise SystemExit(f"Row {index} needs a prompt of the same kind as {side}, got {row['prompt']!r:.60}.")
-            whole = row["prompt"] + whole
-        if isinstance(whole, list):
-            return list(tokenizer.apply_chat_template(whole, return_dict=False))
-        first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        return [first, *tokenizer(whole, add_special_tokens=False, verbose=False).input_ids]
-
-    pairs = []
-    for index, row in enumerate(rows):
-        chosen, rejected = tokens(index, row, "chosen"), tokens(index, row, "rejected")
-        if max(len(chosen), len(rejected)) <= limit:
-            differences = (i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b)
-            cut = next(differences, min(len(chosen), len(rejected)))
-            pairs.append(row | {"prompt_ids": chosen[:cut], "chosen_ids": chosen[cut:], "rejected_ids": rejected[cut:]})
+    """The rows of at most `limit` tokens, with their ids. A prompt of no tokens gets one, to predict the first from."""
+    try:
+        tokenized = hf.tokenize_pairs(tokenizer, map(without_repeated_prompt, rows))
+    except ValueError as error:
+        raise SystemExit(error) from error
+    first, pairs = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id, []
+    for row, ids in zip(rows, tokenized, strict=True):
+        ids["prompt_ids"] = ids["prompt_ids"] or [first]
+        if len(ids["prompt_ids"]) + max(len(ids["chosen_ids"]), len(ids["rejected_ids"])) <= limit:
+            pairs.append(row | ids)
     if len(pairs) < len(rows):
         print(f"Left out {len(rows) - len(pairs)} of {len(rows)} pairs that have more than {limit} tokens.")
     return pairs
+
+
+def without_repeated_prompt(row: Row) -> Row:
+    """Some data sets have the prompt's messages both in their own column and at the start of each chat."""
+    prompt, chosen = row.get("prompt"), row.get("chosen")
+    repeated = isinstance(prompt, list) and isinstance(chosen, list) and chosen[: len(prompt)] == prompt
+    return row | {"prompt": None} if repeated else row
 
 
 def hold_out(items: list[Any], most: int) -> tuple[list[Any], list[Any]]:

@@ -72,14 +72,14 @@ def evaluate(
 
 def main(args: argparse.Namespace) -> None:
     transformers.set_seed(args.seed)
-    rows = load_rows(args, chosen=(str, list), rejected=(str, list))
+    rows = load_rows(args)
     reference, tokenizer = load_model(args)
     if rows:
         judge, limit = None, min(args.max_length, reference.config.max_position_embeddings - args.new_tokens)
         pairs, held = hold_out(tokenize_pairs(rows, tokenizer, limit), args.held_out)
     else:
         judge = transformers.pipeline("text-classification", JUDGE, device=args.device)
-        openings = [frame.format(handle) for frame, handle in product(FRAMES, SUBJECTS)]
+        openings = [frame.format(subject) for frame, subject in product(FRAMES, SUBJECTS)]
         prompts, unseen = hold_out(tokenizer(random.sample(openings, len(openings))).input_ids, args.held_out)
         pairs = ranked_pairs(reference, tokenizer, judge, prompts[: args.steps * args.pairs], args.new_tokens)
         held = [{"prompt_ids": prompt} for prompt in unseen]

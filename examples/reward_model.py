@@ -6,6 +6,7 @@ the margins from the columns that --ratings names.
 """
 
 import argparse
+import math
 import random
 
 import torch
@@ -43,6 +44,20 @@ def reviews(subjects: list[str], adjectives: dict[int, list[str]], size: int) ->
     return rows
 
 
+def with_ratings(rows: list[Row], columns: list[str]) -> list[Row]:
+    """With those columns as numbers. In a CSV file they are text."""
+    for index, row in enumerate(rows):
+        for column in columns:
+            try:
+                rating = float(row[column])
+            except (KeyError, TypeError, ValueError):
+                rating = math.nan
+            if not math.isfinite(rating):
+                raise SystemExit(f"Row {index} needs a number in {column!r}, got {row.get(column)!r:.60}.")
+            row[column] = rating
+    return rows
+
+
 def margins(pairs: list[Pair], ratings: list[str] | None) -> torch.Tensor:
     return torch.tensor([float(pair[ratings[0]] - pair[ratings[1]]) if ratings else 0.0 for pair in pairs])
 
@@ -55,7 +70,7 @@ def gaps(model: hf.RewardModel, pairs: list[Pair]) -> torch.Tensor:
 
 def main(args: argparse.Namespace) -> None:
     transformers.set_seed(args.seed)
-    rows = load_rows(args, chosen=(str, list), rejected=(str, list), **dict.fromkeys(args.ratings or (), (int, float)))
+    rows = with_ratings(load_rows(args), args.ratings or [])
     backbone, tokenizer = load_model(args)
     limit = min(args.max_length, backbone.config.max_position_embeddings)
     if rows:

@@ -31,7 +31,7 @@ def test_demo_from_a_folder_without_a_chat_template(tmp_path, capsys):
     assert_learns(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("command", ["demo", "verify", "bench"])
+@pytest.mark.parametrize("command", ["demo", "score", "verify", "bench"])
 def test_help(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
@@ -46,6 +46,9 @@ def test_help(capsys, command):
         ("demo --model ./nowhere/at/all", "cannot load"),
         ("verify --device tpu", "not among this machine's devices"),
         ("verify --json nowhere/report.json", "folder that exists"),
+        ("score model data.jsonl", "--out"),
+        ("score model nowhere.jsonl --out out.jsonl", "nowhere.jsonl does not exist"),
+        ("score model pyproject.toml --out out.jsonl", "must end in its format"),
         ("bench fast", "unknown job"),
         ("bench --tokens 1000000000000", "needs at least"),
         ("bench --scored 2", "--scored"),

@@ -115,7 +115,7 @@ def _entries(file: str, kind: str, delimiter: str | None, encoding: str) -> Iter
                 yield from csv_entries(text, delimiter or ("\t" if _extension(file) == "tsv" else ","))
     except UnicodeError as error:
         raise ValueError(f"{file} is not {encoding.removesuffix('-sig')} text. Name its encoding. {error}") from error
-    except (ValueError, LookupError, EOFError) as error:
+    except (ValueError, LookupError, EOFError, OSError) as error:
         raise ValueError(f"Cannot read {file}: {error}.") from error
 
 
