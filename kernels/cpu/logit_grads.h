@@ -37,7 +37,8 @@ inline void logit_grads(const Operands& operands, const GradientTerms* terms, Ma
 }
 
 // There is no softcap, so log e is out_scale · (raw − shift). The one negative entry of a row is its label's.
-inline void exp_to_grads(const SoftmaxState* states, const GradientTerms* terms, float out_scale, Matrix stored, Matrix out) {
+inline void exp_to_grads(const SoftmaxState* states, const GradientTerms* terms, float out_scale, Matrix stored,
+                         Matrix out) {
   const Vec rounding(stored.dtype == at::kFloat ? 0x1p-24f : 0x1p-8f), zero(0.f);
   in_parallel(stored.rows, [&](int64_t token) {
     const Vec constant(terms[token].constant), slope(terms[token].slope / out_scale), at_label(terms[token].at_label);

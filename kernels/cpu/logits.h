@@ -67,8 +67,8 @@ inline void store(const Tile& tile, Matrix out) {
   copy(tile.matrix().transposed(), out.block(tile.column, tile.row, tile.columns, tile.rows));
 }
 
-// Starts each state at its label's raw logit, or at 0 if the label is elsewhere. That logit is a tile's diagonal and not
-// a dot product, so that it is rounded exactly as the scan rounds the others.
+// Starts each state at its label's raw logit, or at 0 if the label is elsewhere. That logit is a tile's diagonal and
+// not a dot product, so that it is rounded exactly as the scan rounds the others.
 inline void start_states(const Operands& operands) {
   static_assert(BLOCK_N <= BLOCK_M);
   const Panels panels(operands.hidden.transposed(), operands.paired);

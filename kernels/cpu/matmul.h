@@ -5,13 +5,10 @@
 
 namespace fastpref {
 
-#ifndef SLAB
-#define SLAB 2048
-#endif
 // `out = a @ b`, or `out += a @ b`. A 16-bit `out` is rounded once.
 inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, bool paired) {
   // A float32 `out` takes the sum in slabs, so that b's panels stay in cache even when b is the whole head.
-  const int64_t slab = out.dtype == at::kFloat ? SLAB : a.columns;
+  const int64_t slab = out.dtype != at::kFloat ? a.columns : (paired ? 4 : 2) * BLOCK_K;
   for (int64_t k = 0; k < a.columns; k += slab) {
     const Panels panels(b.block(k, 0, slab, b.columns), paired);
     for_each_tile(a.block(0, k, a.rows, slab), panels, [&](const Tile& tile) {

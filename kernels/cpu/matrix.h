@@ -75,7 +75,8 @@ C10_ALWAYS_INLINE void transpose_square(const From* from, int64_t from_stride, T
   } else {
     for (int64_t i = 0; i < SQUARE; i += 16) {
       for (int64_t j = 0; j < SQUARE; j += 16) {
-        at::vec::transpose_mxn<float, 16, 16>(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+        at::vec::transpose_mxn<float, 16, 16>(from + i * from_stride + j, from_stride, to + j * to_stride + i,
+                                              to_stride);
       }
     }
   }

@@ -39,12 +39,12 @@ Head head_of(const Tensor& weight, MaybeTensor bias, int64_t start, double out_s
 // Registers `kernel(operands, extra...)` as an operator whose first nine arguments make up the operands.
 template <class... Extra>
 void define(torch::Library& library, const char* name, void (*kernel)(const Operands&, Extra...)) {
-  library.def(name, [kernel](const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale,
-                             MaybeNumber tanh_scale, const Tensor& hidden, const Tensor& labels, const Tensor& state,
-                             bool paired, Extra... extra) {
-    const Head head = head_of(weight, bias, start, out_scale, tanh_scale);
-    kernel({head, Matrix::of(hidden), integers(labels), rows_of<SoftmaxState>(state), paired}, extra...);
-  });
+  library.def(name,
+              [kernel](const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale, MaybeNumber tanh_scale,
+                       const Tensor& hidden, const Tensor& labels, const Tensor& state, bool paired, Extra... extra) {
+                const Head head = head_of(weight, bias, start, out_scale, tanh_scale);
+                kernel({head, Matrix::of(hidden), integers(labels), rows_of<SoftmaxState>(state), paired}, extra...);
+              });
 }
 
 void scan_op(const Operands& operands, bool stats, MaybeTensor exp_logits, MaybeTensor products) {
@@ -55,7 +55,8 @@ void logit_grads_op(const Operands& operands, const Tensor& terms, const Tensor&
   logit_grads(operands, rows_of<GradientTerms>(terms), output(out));
 }
 
-void exp_to_grads_op(const Tensor& state, const Tensor& terms, double out_scale, const Tensor& stored, const Tensor& out) {
+void exp_to_grads_op(const Tensor& state, const Tensor& terms, double out_scale, const Tensor& stored,
+                     const Tensor& out) {
   exp_to_grads(rows_of<SoftmaxState>(state), rows_of<GradientTerms>(terms), out_scale, Matrix::of(stored), output(out));
 }
 
@@ -69,7 +70,8 @@ Tensor gather_logits_op(const Tensor& weight, MaybeTensor bias, int64_t start, d
 
 void sparse_multiply_into_op(const Tensor& out, const Tensor& offsets, const Tensor& index, const Tensor& values,
                              const Tensor& dense, bool add) {
-  sparse_multiply_into(output(out), {integers(offsets), integers(index), rows_of<float>(values)}, Matrix::of(dense), add);
+  sparse_multiply_into(output(out), {integers(offsets), integers(index), rows_of<float>(values)}, Matrix::of(dense),
+                       add);
 }
 
 void multiply_into_op(const Tensor& out, const Tensor& a, const Tensor& b, bool add, bool paired) {

@@ -32,7 +32,8 @@ inline void in_parallel_runs(int64_t count, c10::function_ref<void(int64_t, int6
   in_parallel(runs, [&](int64_t run) { task(count * run / runs, count * (run + 1) / runs); });
 }
 
-// Faulting in a new output 4 KiB at a time costs up to half as much as the matmul that fills it, so ask for 2 MiB pages.
+// Faulting in a new output 4 KiB at a time costs up to half as much as the matmul that fills it, so ask for 2 MiB
+// pages.
 inline void prefer_huge_pages(const at::Tensor& output) {
 #if defined(MADV_HUGEPAGE)
   constexpr int64_t HUGE_PAGE = 2 << 20;

@@ -1,7 +1,7 @@
-// The fused matmul and online softmax: each tile of logits is summed while it is in L1, and never reaches memory.
+// The fused matmul and online softmax: each tile of logits is summed while it is in cache, and never reaches memory.
 //
-// Each thread scans its own part of the vocabulary for all tokens, with sums of its own, 24 bytes a token. They are then
-// merged in a fixed order. Asked to, a thread also stores the exponentials, times a softcap's derivative.
+// Each thread scans its own part of the vocabulary for all tokens, with sums of its own, 24 bytes a token. They are
+// then merged in a fixed order. Asked to, a thread also stores the exponentials, times a softcap's derivative.
 #pragma once
 
 #include "logits.h"

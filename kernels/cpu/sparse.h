@@ -63,7 +63,8 @@ inline void sparse_multiply_into(Matrix out, SparseRows a, Matrix b, bool add) {
       if (add && a.offsets[i] == a.offsets[i + 1]) continue;
       add ? sum.load(out, i) : sum.clear();
       for (int64_t j = a.offsets[i]; j < a.offsets[i + 1]; ++j) {
-        if (const int64_t later = a.index[std::min(j + LOOKAHEAD, a.offsets[end] - 1)]; later >= 0) prefetch(b.row(later));
+        if (const int64_t later = a.index[std::min(j + LOOKAHEAD, a.offsets[end] - 1)]; later >= 0)
+          prefetch(b.row(later));
         if (a.index[j] < 0) continue;
         term.load(b, a.index[j]);
         sum.add(term, a.values[j]);

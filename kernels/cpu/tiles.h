@@ -12,12 +12,8 @@
 
 namespace fastpref {
 
-#ifndef TM
-#define TM 96
-#define TN 64
-#define TK 1024
-#endif
-constexpr int64_t BLOCK_M = TM, BLOCK_N = TN, BLOCK_K = TK;
+// Tuned on an AMD EPYC with AVX-512. A tile is 48 KiB, and BLOCK_K rows of a panel fit in L2 beside the rows of a.
+constexpr int64_t BLOCK_M = 192, BLOCK_N = 64, BLOCK_K = 1024;
 // ATen compiles and keeps a micro-kernel for each shape, so sizes are padded to these steps. AMX needs that of K.
 constexpr int64_t STEP_M = 8, STEP_N = 16, STEP_K = 32;
 constexpr int64_t STAGED_STRIDE = BLOCK_K + STEP_K;  // not a power of two, or the rows would share their cache sets
@@ -54,8 +50,8 @@ class Panels {
     const int64_t width = round_up(std::min(BLOCK_N, columns - panel * BLOCK_N), STEP_N);
     const auto run = [&](auto* left, bool paired) {
       const auto* right = packed.at<std::decay_t<decltype(*left)>>(panel * depth + k, 0);
-      at::native::cpublas::brgemm(
-          a.rows, width, a.columns, a.row_stride, BLOCK_N, BLOCK_N, /*add_C=*/k > 0, left, right, values, paired);
+      at::native::cpublas::brgemm(a.rows, width, a.columns, a.row_stride, BLOCK_N, BLOCK_N, /*add_C=*/k > 0, left,
+                                  right, values, paired);
     };
     dtype == at::kFloat ? run(a.at<float>(0, 0), false) : run(a.at<at::BFloat16>(0, 0), true);
   }
@@ -81,7 +77,8 @@ class Panels {
 class StagedRows {
  public:
   static at::Tensor allocate(const Panels& b, int64_t threads) {
-    return scratch({threads * ceil_div(b.depth, BLOCK_K) * BLOCK_M, std::min(STAGED_STRIDE, b.depth + STEP_K)}, b.dtype);
+    return scratch({threads * ceil_div(b.depth, BLOCK_K) * BLOCK_M, std::min(STAGED_STRIDE, b.depth + STEP_K)},
+                   b.dtype);
   }
 
   StagedRows(const Panels& b, const at::Tensor& storage, int64_t thread) : b(b), memory(Matrix::of(storage)) {
@@ -112,7 +109,7 @@ class StagedRows {
 };
 
 // Threads divide the rows of a, and only when those are few, the panels too. The division is fixed, so the bits repeat.
-inline int64_t row_parts(int64_t rows) { return std::clamp<int64_t>(rows / BLOCK_M, 1, at::get_num_threads()); }
+inline int64_t row_parts(int64_t rows) { return std::clamp<int64_t>(rows / (2 * SQUARE), 1, at::get_num_threads()); }
 inline int64_t first_row(int64_t rows, int64_t part, int64_t parts) {
   return std::min(ceil_div(rows, SQUARE) * part / parts * SQUARE, rows);
 }
@@ -130,9 +127,7 @@ void for_each_tile(Matrix a, const Panels& b, const Visit& visit) {
     for (int64_t row = first_row(a.rows, part, parts); row < end; row += BLOCK_M) {
       staged.load(rows_from(row));
       for (int64_t turn = 0; turn < panels; ++turn) {
-#ifndef NOPF
         if (row + BLOCK_M < end) prefetch(rows_from(row + BLOCK_M), turn, panels);
-#endif
         const int64_t panel = first_panel + turn, column = panel * BLOCK_N;
         staged.multiply(panel, values);
         visit(Tile{values, row, column, rows_from(row).rows, std::min(BLOCK_N, b.columns - column), part});

@@ -33,7 +33,7 @@ C10_ALWAYS_INLINE Vec exp2(Vec x) {
 // The natural logarithm of a positive, finite x, within 4e-8 before rounding. For 0 it is about −88.
 C10_ALWAYS_INLINE Vec log(Vec x) {
   const Bits bits = at::vec::cast<int32_t>(x), exponent = (bits - Bits(0x3f3504f3)) >> Bits(23);  // √½, as bits
-  const Vec fraction = at::vec::cast<float>(bits - (exponent << Bits(23))) - Vec(1.f);           // in [√½ − 1, √2 − 1)
+  const Vec fraction = at::vec::cast<float>(bits - (exponent << Bits(23))) - Vec(1.f);            // in [√½ − 1, √2 − 1)
   Vec series(-0.101022392f);
   for (float coefficient :
        {0.164199957f, -0.173334668f, 0.198730457f, -0.249593436f, 0.33336182f, -0.500006674f, 0.999999814f}) {
