@@ -9,6 +9,7 @@ from fastpref.hf._packing.collate import TokenBudgetSampler, collate_pairs
 from fastpref.hf._packing.logprobs import group_logprobs, group_stats, pair_logprobs
 from fastpref.hf._reward.model import RewardModel
 from fastpref.hf._rlpr.scorer import RLPRScorer, RLPRScores
+from fastpref.hf._rlpr.tags import rlpr_prompt
 
 __all__ = [
     "ModelStats",
@@ -26,5 +27,6 @@ __all__ = [
     "pack_groups",
     "pack_pairs",
     "pair_logprobs",
+    "rlpr_prompt",
     "tokenize_pairs",
 ]

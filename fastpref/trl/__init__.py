@@ -1,6 +1,7 @@
 """fastpref inside TRL's trainers. Importing this patches nothing."""
 
 from fastpref.trl._patch import patch
-from fastpref.trl._rlpr import RLPRReward, filter_prompts
+from fastpref.trl._rlpr import RLPRReward
+from fastpref.trl._rlpr_filter import filter_prompts
 
 __all__ = ["RLPRReward", "filter_prompts", "patch"]

@@ -1,24 +1,38 @@
-"""RLPR on GRPOTrainer: its reward as a reward function, and its filter."""
+"""RLPR's reward, as a reward function of TRL's trainers."""
 
 import math
+import warnings
 from collections.abc import Callable
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import TrainerCallback
+from accelerate.utils import gather_object
+from transformers import Trainer
 
-from fastpref._losses.std_filter import StdFilter
-from fastpref.hf._rlpr.scorer import RLPRScorer
-from fastpref.trl._patch import kind_of
+from fastpref.hf._adapter import RLPRScorer
 
-Trainer = TypeVar("Trainer")
-_STATE_KEY = "fastpref.StdFilter"
+_LOGGED = ("probability", "scorable", "format_ok", "too_long")
+_BASELINES_AT_ONCE = 1024
 
 
 class RLPRReward:
-    """A reward function for `GRPOTrainer` or `RLOOTrainer`. The reference answers are in the data set's `column`."""
+    """A reward function for `GRPOTrainer` or `RLOOTrainer`.
+
+    It scores after the very tokens that the trainer prompted the policy with, at the trainer's temperature. The
+    scorer's baselines are saved in the trainer's checkpoints, and a resumed run takes them from there.
+
+    Args:
+        scorer: for the model that is being trained.
+        column: of the data set, with the reference answers.
+
+    Example:
+        >>> from fastpref._tools.tiny import byte_tokenizer, random_llama
+        >>> reward = RLPRReward(RLPRScorer(random_llama(), tokenizer := byte_tokenizer(), mode="R1_nothink"))
+        >>> reward(["6 × 7 = "], [tokenizer.encode("<answer>42</answer>")], reference=["42"])[0] >= 0.1
+        True
+    """
+
+    _saved: dict[str, Any] | None = None  # what this object last put into the trainer's state
 
     def __init__(self, scorer: RLPRScorer, column: str = "reference") -> None:
         self.__name__ = "rlpr"  # under which TRL logs it
@@ -31,55 +45,92 @@ class RLPRReward:
         log_metric: Callable[[str, float], None] | None = None,
         **columns: Any,
     ) -> list[float]:
+        references = self._references(columns)
+        # TRL does not pass itself to a reward function, but `log_metric` is one of its methods.
+        owner = getattr(log_metric, "__self__", None)
+        trainer = owner if isinstance(owner, Trainer) else None
+        prompts = columns.get("prompt_token_ids", prompts)
+        # A prompt's rollouts are adjacent, but a rank may hold only some of them.
+        size = math.gcd(*(len(list(run)) for _, run in groupby(zip(prompts, references, strict=True))))
+        if trainer is not None:
+            self._restore(trainer)
+            prompts = prompts if "prompt_token_ids" in columns else self._as_prompted(trainer, prompts, size)
+        # From the ids, because TRL may have parsed the tags out of the text.
+        texts = self._scorer.tokenizer.batch_decode(completion_ids, clean_up_tokenization_spaces=False)
+        groups = [texts[first : first + size] for first in range(0, len(texts), size)]
+        scores = self._scorer.score(prompts[::size], groups, references[::size])
+        if trainer is not None:
+            self._save(trainer)
+        if log_metric is not None:
+            for name in _LOGGED:
+                log_metric(f"rlpr/{name}", getattr(scores, name).float().mean().item())
+        return scores.rewards.flatten().tolist()
+
+    def precompute_baselines(self, trainer: Any) -> None:
+        """Score the baselines of the whole training set now, so that they come from the initial weights.
+
+        Otherwise each comes from the weights at the step that first sees its prompt. Every process must call this.
+
+        Args:
+            trainer: the one that this function rewards for. Its `train_dataset` must have a length.
+        """
+        self._restore(trainer)
+        rows, rank, ranks = trainer.train_dataset, trainer.accelerator.process_index, trainer.accelerator.num_processes
+        # Each process takes as many rows, so that a sharded model's ranks call the scorer together.
+        indices = [min(first + rank, len(rows) - 1) for first in range(0, len(rows), ranks)]
+        for first in range(0, len(indices), _BASELINES_AT_ONCE):
+            batch = rows[indices[first : first + _BASELINES_AT_ONCE]]
+            self._scorer.baselines(self._as_prompted(trainer, batch["prompt"], 1), self._references(batch))
+        self._save(trainer)
+
+    def _references(self, columns: dict[str, Any]) -> list[str]:
         if self._column not in columns:
             raise ValueError(
                 f"The data set has no column {self._column!r} of reference answers. Pass its name as column=."
             )
-        references = columns[self._column]
-        # From the ids, because TRL may have parsed the tags out of the text.
-        texts = self._scorer.tokenizer.batch_decode(completion_ids, clean_up_tokenization_spaces=False)
-        # A prompt's rollouts are adjacent, but a rank may hold only some of them.
-        size = math.gcd(*(len(list(run)) for _, run in groupby(zip(prompts, references, strict=True))))
-        groups = [texts[first : first + size] for first in range(0, len(texts), size)]
-        scores = self._scorer.score(prompts[::size], groups, references[::size])
-        if log_metric is not None:
-            for name in ("probability", "format_ok", "too_long"):
-                log_metric(f"rlpr/{name}", getattr(scores, name).float().mean().item())
-        return scores.rewards.flatten().tolist()
+        return columns[self._column]
 
+    def _as_prompted(self, trainer: Any, prompts: list[Any], size: int) -> list[Any]:
+        """The trainer's tokens of each prompt, which comes `size` times in a row.
 
-def filter_prompts(trainer: Trainer, std_filter: StdFilter) -> Trainer:
-    """Apply RLPR's filter to each batch that a `GRPOTrainer` or `RLOOTrainer` generates. Returns the trainer.
+        Where the scorer would find the same tokens the prompt is left as it is, and so finds a baseline cached for it.
+        """
+        if getattr(trainer, "rollout_func", None) is not None:
+            warnings.warn(
+                "RLPRReward cannot see the prompts' tokens in a rollout_func, and takes the trainer's own. Return "
+                "them a second time, under the key 'prompt_token_ids'.",
+                stacklevel=3,
+            )
+        tokens, images, _ = trainer._tokenize_prompts(prompts)
+        if images is not None:
+            raise ValueError("RLPRReward scores text alone, and these prompts have images.")
+        found = []
+        for prompt, ids in zip(prompts[::size], tokens[::size], strict=True):
+            found += [prompt if self._scorer.tokenize(prompt) == ids else ids] * size
+        return found
 
-    A dropped prompt's rollouts all get their mean reward, and so no advantage. TRL does not sample others in their
-    place. Each generated batch is one step of the filter, whose state is kept in the trainer's checkpoints.
-    """
-    own: Any = trainer
-    if kind_of(own) not in ("GRPOTrainer", "RLOOTrainer"):
-        raise TypeError(f"The filter is for trainers that sample groups of rollouts, got {type(own).__name__}.")
-    calculate = own._calculate_rewards
+    def _restore(self, trainer: Any) -> None:
+        """Take the trainer's temperature, and the baselines of a checkpoint that it has resumed from."""
+        self._scorer.match_temperature((trainer.args.generation_kwargs or {}).get("temperature", trainer.temperature))
+        saved = trainer.state.stateful_callbacks.get(self._key(trainer))
+        if saved is not None and saved is not self._saved:
+            self._add_baselines(saved)
 
-    def filtered(*arguments: Any, **keywords: Any) -> Tensor:
-        rewards: Tensor = calculate(*arguments, **keywords)  # of every rank, with a column for each reward function
-        if not own.model.training:
-            return rewards
-        groups = rewards.view(-1, own.num_generations, rewards.shape[1])
-        keep = std_filter.keep((groups * own.reward_weights.to(rewards.device)).nansum(2))
-        own._metrics["train"]["rlpr/kept"].append(keep.float().mean().item())
-        own._metrics["train"]["rlpr/threshold"].append(std_filter.threshold)
-        std_filter.step()
-        own.state.stateful_callbacks[_STATE_KEY] = std_filter.state_dict()
-        return torch.where(keep[:, None, None], groups, groups.nanmean(1, keepdim=True)).view_as(rewards)
+    def _save(self, trainer: Any) -> None:
+        """Into the trainer's state. Only the first process writes that, so the others' new baselines are gathered."""
+        state = self._scorer.state_dict()
+        if trainer.accelerator.num_processes > 1:
+            shared = self._saved["baselines"] if self._saved else {}
+            new = gather_object([item for item in state["baselines"].items() if item[0] not in shared])
+            if new:
+                self._add_baselines(state | {"baselines": dict(new)})
+                state = self._scorer.state_dict()
+        self._saved = trainer.state.stateful_callbacks[self._key(trainer)] = state
 
-    own._calculate_rewards = filtered
-    own.add_callback(_Resume(std_filter))
-    return trainer
+    def _add_baselines(self, state: dict[str, Any]) -> None:
+        own = self._scorer.state_dict()["baselines"]
+        self._scorer.load_state_dict(state | {"baselines": own | state["baselines"]})
 
-
-class _Resume(TrainerCallback):
-    def __init__(self, std_filter: StdFilter) -> None:
-        self._filter = std_filter
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if _STATE_KEY in state.stateful_callbacks:
-            self._filter.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+    def _key(self, trainer: Any) -> str:
+        peers = [function for function in trainer.reward_funcs if isinstance(function, RLPRReward)]
+        return f"fastpref.RLPRReward.{self._column}.{peers.index(self) if self in peers else 0}"
