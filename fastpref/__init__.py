@@ -1,4 +1,4 @@
-"""Fused Triton kernels for preference training: log-probs and losses from hidden states, without the logits."""
+"""Fused kernels for preference training: log-probs and losses from hidden states, without the logits."""
 
 import importlib
 from types import ModuleType
@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from fastpref import _moved, reference
 from fastpref._api.linear_dpo import LinearDPOOutput, linear_dpo_loss
+from fastpref._api.linear_loss import linear_loss
 from fastpref._api.linear_rlpr import linear_rlpr_loss
-from fastpref._api.logprobs import sequence_logprobs, token_logprobs, token_stats
-from fastpref._common.types import TokenStats
+from fastpref._api.logprobs import gather_logprobs, sequence_logprobs, token_logprobs, token_stats
+from fastpref._common.types import LinearLossOutput, TokenStats
 from fastpref._losses.common import PreferenceOutput
 from fastpref._losses.dpo import dpo_loss
 from fastpref._losses.dpo_tokens import desensitized_logps, wpo_weights
@@ -28,16 +29,19 @@ _moved.register_former_modules()
 
 __all__ = [
     "LinearDPOOutput",
+    "LinearLossOutput",
     "PreferenceOutput",
     "RLPROutput",
     "StdFilter",
     "TokenStats",
     "desensitized_logps",
     "dpo_loss",
+    "gather_logprobs",
     "group_advantages",
     "is_repetitive",
     "last_token_rewards",
     "linear_dpo_loss",
+    "linear_loss",
     "linear_rlpr_loss",
     "margin_ranking_loss",
     "probability_reward",

@@ -1,18 +1,31 @@
 """Plain full-logits twins of the fused log-probs.
 
 They build the `[..., V]` logits, in float32 or wider, and leave the gradient to autograd. Pass float64 copies of the
-inputs to get the ground truth that the tests and `fastpref verify` compare with.
+inputs to get the ground truth that the tests and `fastpref verify` compare with. They do not check their arguments.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Literal, TypedDict, Unpack
 
 import torch
 from torch import Tensor
 
-from fastpref._common.types import TokenStats
+from fastpref._common.types import LinearLossOutput, TokenStats
 
-__all__ = ["logits", "sequence_logprobs", "token_logprobs", "token_stats"]
+__all__ = ["gather_logprobs", "linear_loss", "logits", "sequence_logprobs", "token_logprobs", "token_stats"]
+
+
+class _Transform(TypedDict, total=False):
+    bias: Tensor | None
+    logit_scale: float
+    softcap: float | None
+    temperature: float
+
+
+class _Options(_Transform, total=False):
+    ignore_index: int
+    support: Tensor | None
 
 
 def logits(
@@ -24,7 +37,14 @@ def logits(
     softcap: float | None = None,
     temperature: float = 1.0,
 ) -> Tensor:
-    """`(hidden @ weight.T + bias) * logit_scale`, then `softcap * tanh(z / softcap)`, then `/ temperature`."""
+    """`(hidden @ weight.T + bias) * logit_scale`, then `softcap * tanh(z / softcap)`, then `/ temperature`.
+
+    `hidden` is `[..., H]`, `weight` is `[V, H]`, `bias` is `[V]`, and the result is `[..., V]`.
+
+    Example:
+        >>> logits(torch.ones(1), torch.tensor([[1.0], [3.0]]), temperature=2)
+        tensor([0.5000, 1.5000])
+    """
     dtype = torch.promote_types(torch.promote_types(hidden.dtype, weight.dtype), torch.float32)
     with torch.autocast(hidden.device.type, enabled=False):
         z = torch.nn.functional.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
@@ -35,24 +55,68 @@ def logits(
     return z if temperature == 1 else z / temperature
 
 
-def token_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100, **head: Any) -> Tensor:
-    """The twin of `fastpref.token_logprobs`. `head` holds the options of `logits`."""
-    z, columns, ignored = _masked_logits(hidden, weight, labels, ignore_index, head)
-    return z.log_softmax(-1).gather(-1, columns).squeeze(-1).masked_fill(ignored, 0)
+def token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    support: Tensor | None = None,
+    **transform: Unpack[_Transform],
+) -> Tensor:
+    """The twin of `fastpref.token_logprobs`, with its `hidden`, `weight`, `labels`, `ignore_index` and `support`.
+
+    `transform` holds the options of `logits`.
+
+    Example:
+        >>> token_logprobs(torch.zeros(1, 8), torch.randn(4, 8), torch.tensor([3]))
+        tensor([-1.3863])
+    """
+    ignored = labels.long() == ignore_index
+    return _logprobs(_masked_logits(hidden, weight, ignored, transform), labels, ignored, support)
 
 
-def token_stats(hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100, **head: Any) -> TokenStats:
-    """The twin of `fastpref.token_stats`."""
-    z, columns, ignored = _masked_logits(hidden, weight, labels, ignore_index, head)
+def token_stats(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    support: Tensor | None = None,
+    **transform: Unpack[_Transform],
+) -> TokenStats:
+    """The twin of `fastpref.token_stats`, with the arguments of `token_logprobs`.
+
+    Example:
+        >>> token_stats(torch.zeros(1, 8), torch.randn(4, 8), torch.tensor([3])).entropy
+        tensor([1.3863])
+    """
+    ignored = labels.long() == ignore_index
+    z = _masked_logits(hidden, weight, ignored, transform)
     log_p = z.log_softmax(-1)
     stats = (
-        log_p.gather(-1, columns).squeeze(-1),
         -(log_p.exp() * log_p.masked_fill(log_p == -torch.inf, 0)).sum(-1),
-        z.gather(-1, columns).squeeze(-1) >= z.amax(-1),
+        _at(z, labels, ignored) >= z.amax(-1),
         z.detach().mean(-1),
         (2 * log_p.detach()).logsumexp(-1),
     )
-    return TokenStats(*(stat.masked_fill(ignored, 0) for stat in stats))
+    return TokenStats(_logprobs(z, labels, ignored, support), *(stat.masked_fill(ignored, 0) for stat in stats))
+
+
+def gather_logprobs(
+    hidden: Tensor, weight: Tensor, ids: Tensor, *, ignore_index: int = -100, **transform: Unpack[_Transform]
+) -> Tensor:
+    """The twin of `fastpref.gather_logprobs`, with its `hidden`, `weight`, `ids` and `ignore_index`.
+
+    `transform` holds the options of `logits`.
+
+    Example:
+        >>> gather_logprobs(torch.zeros(1, 8), torch.randn(4, 8), torch.tensor([[3, -1]]))
+        tensor([[-1.3863,  0.0000]])
+    """
+    padding = (ids.long() == -1) | (ids.long() == ignore_index)
+    log_p = _masked_logits(hidden, weight, padding.all(-1), transform).log_softmax(-1)
+    return log_p.gather(-1, ids.long().masked_fill(padding, 0)).masked_fill(padding, 0)
 
 
 def sequence_logprobs(
@@ -60,12 +124,16 @@ def sequence_logprobs(
     weight: Tensor,
     labels: Tensor,
     *,
-    ignore_index: int = -100,
-    reduction: str = "sum",
+    reduction: Literal["sum", "mean"] = "sum",
     cu_seqlens: Tensor | None = None,
-    **head: Any,
+    **options: Unpack[_Options],
 ) -> Tensor:
-    """The twin of `fastpref.sequence_logprobs`."""
+    """The twin of `fastpref.sequence_logprobs`: its `reduction` and `cu_seqlens`, and the rest of `token_logprobs`.
+
+    Example:
+        >>> sequence_logprobs(torch.zeros(1, 2, 8), torch.randn(4, 8), torch.tensor([[3, 0]]))
+        tensor([-2.7726])
+    """
     if reduction not in ("sum", "mean"):
         raise ValueError(f"reduction must be 'sum' or 'mean', got {reduction!r}.")
 
@@ -74,14 +142,48 @@ def sequence_logprobs(
             return values.sum(-1)
         return torch.stack([values.flatten()[start:stop].sum() for start, stop in pairwise(cu_seqlens.tolist())])
 
-    sums = per_sequence(token_logprobs(hidden, weight, labels, ignore_index=ignore_index, **head))
-    return sums if reduction == "sum" else sums / per_sequence(labels.long() != ignore_index).clamp(min=1)
+    sums = per_sequence(token_logprobs(hidden, weight, labels, **options))
+    scored = labels.long() != options.get("ignore_index", -100)
+    return sums if reduction == "sum" else sums / per_sequence(scored).clamp(min=1)
 
 
-def _masked_logits(
-    hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, head: dict[str, Any]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits, label columns and the ignored positions, whose hidden states may hold anything, NaN included."""
-    ignored = labels.long() == ignore_index
-    z = logits(hidden.masked_fill(ignored[..., None], 0), weight, **head)
-    return z, labels.long().masked_fill(ignored, 0)[..., None], ignored
+def linear_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    loss_fn: Callable[..., Tensor],
+    *,
+    units: Tensor | None = None,
+    entropy: bool = False,
+    **options: Unpack[_Options],
+) -> LinearLossOutput:
+    """The twin of `fastpref.linear_loss`: its `loss_fn` and `entropy`, and the rest of `token_logprobs`.
+
+    `units` is a hint for speed, and has no effect here.
+
+    Example:
+        >>> linear_loss(torch.zeros(2, 8), torch.randn(4, 8), torch.tensor([3, 0]), torch.mean).loss
+        tensor(-1.3863)
+    """
+    if not entropy:
+        logprobs = token_logprobs(hidden, weight, labels, **options)
+        return LinearLossOutput(loss_fn(logprobs.clone()), logprobs, None)
+    stats = token_stats(hidden, weight, labels, **options)
+    return LinearLossOutput(loss_fn(stats.logprobs.clone(), stats.entropy.clone()), stats.logprobs, stats.entropy)
+
+
+def _masked_logits(hidden: Tensor, weight: Tensor, ignored: Tensor, transform: _Transform) -> Tensor:
+    """The hidden states of ignored positions may hold anything, NaN included."""
+    return logits(hidden.masked_fill(ignored[..., None], 0), weight, **transform)
+
+
+def _logprobs(z: Tensor, labels: Tensor, ignored: Tensor, support: Tensor | None) -> Tensor:
+    if support is not None:
+        ids = support.long().masked_fill((support.long() < 0) | ignored[..., None], z.shape[-1])  # to a spare column
+        allowed = ignored.new_zeros((*labels.shape, z.shape[-1] + 1)).scatter_(-1, ids, True)[..., :-1]
+        z = z.masked_fill(~(allowed | ignored[..., None]), -torch.inf)
+    return _at(z.log_softmax(-1), labels, ignored).masked_fill(ignored, 0)
+
+
+def _at(values: Tensor, labels: Tensor, ignored: Tensor) -> Tensor:
+    return values.gather(-1, labels.long().masked_fill(ignored, 0)[..., None]).squeeze(-1)

@@ -4,26 +4,31 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fastpref
 from fastpref import reference
-from fastpref._autograd import ops
 from tests.helpers import assert_gradient, assert_matches, assert_values, problem
 
 
-@pytest.mark.parametrize(("stats", "jacobian", "kept"), [(False, False, 0), (False, True, 0), (True, False, 2000)])
-def test_opcheck(backend, device, stats, jacobian, kept):
-    hidden, weight, labels = problem(6, device=device)
-    labels[1] = -100
-    weight.requires_grad_(not jacobian)
-    settings = (-100, 1.0, None, 1.0, 2**20, backend)
-    arguments = (hidden, weight, None, labels, None, stats, jacobian, kept, *settings)
-    assert set(torch.library.opcheck(ops.logprobs, arguments).values()) == {"SUCCESS"}
-    with torch.no_grad():
-        values, *_, tally, saved = ops.logprobs(*arguments)
-    tensors = (hidden.detach(), weight.detach(), None, [True, not jacobian, False], labels, tally, saved, values, None)
-    assert set(torch.library.opcheck(ops.logprobs_backward, (*tensors, jacobian, *settings)).values()) == {"SUCCESS"}
+class OperatorCalls(TorchDispatchMode):
+    """Records the calls of our operators, so that no test depends on the order of their arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "fastpref":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **keywords or {})
+
+
+def with_ids(y):
+    """Three ids a token: another, the label and padding."""
+    return torch.stack([y.abs() // 2, y.clamp(min=-1), y * 0 - 1], -1)
 
 
 LOSSES = {
@@ -34,7 +39,35 @@ LOSSES = {
     "dpo": lambda h, w, y, **o: fastpref.linear_dpo_loss(h, w, y, ref_hidden=h.detach() * 0.9, **o).loss,
     "frozen": lambda h, w, y, **o: fastpref.linear_dpo_loss(h, w.detach(), y, reference_free=True, **o).loss,
     "rlpr": lambda h, w, y, **o: fastpref.linear_rlpr_loss(h, w, y, y * 0 - 8.0, h.detach()[:, 0, 0], **o).loss,
+    "ids": lambda h, w, y, **o: fastpref.gather_logprobs(h, w, with_ids(y), **o).square().mean(),
+    "support": lambda h, w, y, **o: fastpref.token_logprobs(h, w, y, support=with_ids(y), **o).sum(),
+    "custom": lambda h, w, y, **o: fastpref.linear_loss(h, w, y, lambda x, e: (x * e).mean(), entropy=True, **o).loss,
 }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["statistics", "frozen", "ids", "support"])
+def test_opcheck(backend, device, name):
+    """On the calls of a compiled graph, which must be reproducible down to their padding."""
+    torch.compiler.reset()
+    recorder = OperatorCalls()
+
+    def recording(graph, inputs):
+        def run(*arguments):
+            with recorder:
+                return graph(*arguments)
+
+        return run
+
+    loss = torch.compile(LOSSES[name], backend=recording)(*problem(2, 3, device=device, ignored=0.3), backend=backend)
+    with recorder:
+        loss.backward()
+    assert any("backward" in operator.name() for operator, _ in recorder.calls)
+    for operator, arguments in recorder.calls:
+        assert torch.Tag.cudagraph_unsafe in operator.tags
+        if "backward" in operator.name():
+            arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
 def assert_same(first, second, *inputs):

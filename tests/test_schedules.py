@@ -5,7 +5,7 @@ import torch
 
 import fastpref
 from fastpref import reference
-from fastpref._autograd import single_pass
+from fastpref._api import scores
 from fastpref._engine.backends import torch_backend
 from fastpref._tools.bench.measure import with_peak_bytes
 from tests.helpers import assert_gradient, assert_values, problem, python
@@ -34,8 +34,14 @@ def multiplied(monkeypatch):
 @pytest.fixture
 def groups(monkeypatch):
     """The number of groups in each single pass."""
-    found, original = [], single_pass.single_pass
-    monkeypatch.setattr(single_pass, "single_pass", lambda *a: found.append(len(a[1].groups)) or original(*a))
+    found, choose = [], scores.choose
+
+    def recording(inputs, **known):
+        plan = choose(inputs, **known)
+        found.extend([len(plan.groups)] if plan.schedule == "single_pass" else [])
+        return plan
+
+    monkeypatch.setattr(scores, "choose", recording)
     return found
 
 
@@ -49,7 +55,7 @@ def test_a_dpo_step_is_at_the_matmul_floor(multiplied, trains, matmuls):
     assert multiplied(weight, labels) == matmuls
 
 
-@pytest.mark.parametrize(("differentiated", "matmuls"), [(False, 3), (True, 4)])
+@pytest.mark.parametrize(("differentiated", "matmuls"), [(False, 3), (True, 3)])
 def test_a_logged_entropy_forces_no_recomputation(multiplied, differentiated, matmuls):
     hidden, weight, labels = problem(16)
     stats = fastpref.token_stats(hidden, weight, labels)

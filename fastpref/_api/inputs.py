@@ -1,82 +1,68 @@
 """The entrance: a call's tensors are checked, cast and flattened here, once."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from fastpref._api import shards
 from fastpref._api.options import Options
-from fastpref._autograd import vocab_parallel
+from fastpref._autograd.inputs import Inputs
 from fastpref._engine.matmuls import wide
-from fastpref._engine.rows import download, scored_positions
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 _MOST_ROWS = 2**27  # the kernels index per-token and per-column values with 32 bits
+_UNSUPPORTED = "cannot pass through fastpref's fused log-probs. Use backward() or autograd.grad, or fastpref.reference."
 
 
-class Inputs(NamedTuple):
-    hidden: Tensor  # [N, H]
-    weight: Tensor  # [V, H], in the dtype of hidden; this rank's rows if there is a shard
-    bias: Tensor | None  # [V], contiguous, float32 or wider
-    labels: Tensor  # [N], int64
-    shape: torch.Size  # the labels' own
-    options: Options
-    shard: vocab_parallel.Shard | None
-    positions: Tensor | None = None  # of the scored rows, on the host. See `locate`.
-
-    @property
-    def vocabulary(self) -> int:
-        return self.weight.shape[0] if self.shard is None else self.shard.vocabulary
-
-    @property
-    def mask(self) -> Tensor:
-        return (self.labels != self.options.ignore_index).view(self.shape)
-
-    @property
-    def trains_head(self) -> bool:
-        wanted = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
-        return wanted and torch.is_grad_enabled()
-
-
-def prepare(hidden: Tensor, weight: Tensor, labels: Tensor, *, bias: Tensor | None = None, **options: Any) -> Inputs:
-    settings = Options(**options)
+def prepare(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    support: Tensor | None = None,
+    **head_options: Any,
+) -> Inputs:
+    options = Options(**head_options)
     _check_tensors(hidden, weight, labels, bias)
-    hidden, weight, labels, bias, shard = vocab_parallel.localize(hidden, weight, labels, bias)
+    (hidden, weight, bias, shard), labels = (
+        shards.localize(hidden, weight, bias, options),
+        shards.whole("labels", labels),
+    )
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
-    if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
+    if dtype != torch.float64 and not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
     if bias is not None:
         bias = bias.to(wide(dtype)).contiguous()
-    flat = hidden.reshape(labels.numel(), hidden.shape[-1])
-    return Inputs(flat.to(dtype), weight.to(dtype), bias, labels.reshape(-1).long(), labels.shape, settings, shard)
+    flat = hidden.reshape(labels.numel(), hidden.shape[-1]).to(dtype)
+    inputs = Inputs(flat, weight.to(dtype), bias, labels.reshape(-1).long(), labels.shape, options.settings, shard)
+    return inputs if support is None else inputs._replace(support=flat_ids("support", support, inputs))
 
 
-def locate(inputs: Inputs, *others: Tensor) -> tuple[Inputs, list[Tensor]]:
-    """A call's one wait for the device: find and check the scored rows, and bring `others` to the host with them.
-
-    A compiled graph cannot hold the answer, so there the operator finds the rows itself and nothing is returned.
-    """
-    if torch.compiler.is_compiling():
-        return inputs, []
-    if inputs.shard is None:
-        *copies, labels = download(*others, inputs.labels)
-    else:
-        prints = vocab_parallel.fingerprints(inputs.shard, inputs.hidden, inputs.labels, inputs.mask.view(-1))
-        *copies, labels, prints = download(*others, inputs.labels, prints)
-        vocab_parallel.check_same_batch(prints)
-    positions = scored_positions(labels, inputs.options.ignore_index, inputs.vocabulary)
-    return inputs._replace(positions=torch.from_numpy(positions)), copies
+def flat_ids(name: str, ids: Tensor, inputs: Inputs) -> Tensor:
+    """K ids for each label, as `[N, K]` in int64. Their values are checked where they are used."""
+    check_labels(ids := shards.whole(name, ids), name)
+    if ids.ndim == 0 or ids.shape[:-1] != inputs.shape:
+        wanted = ", ".join([*map(str, inputs.shape), "K"])
+        raise ValueError(f"{name} must have shape [{wanted}], with K ids for each position, got {list(ids.shape)}.")
+    if ids.device != inputs.hidden.device:
+        raise ValueError(f"{name} is on {ids.device} but hidden is on {inputs.hidden.device}. Move them to one device.")
+    return ids.reshape(inputs.labels.shape[0], ids.shape[-1]).long()
 
 
-def check_labels(labels: Tensor) -> None:
+def check_labels(labels: Tensor, name: str = "labels") -> None:
     if not isinstance(labels, Tensor):
-        raise TypeError(f"labels must be a tensor, got {type(labels).__name__}.")
-    if labels.dtype not in _INTEGERS:
-        raise TypeError(f"labels must be integer token ids, got {labels.dtype}. Convert them with .long().")
+        raise TypeError(f"{name} must be a tensor, got {type(labels).__name__}.")
+    if labels.dtype not in INTEGERS:
+        raise TypeError(f"{name} must be integer token ids, got {labels.dtype}. Convert them with .long().")
 
 
 def _check_tensors(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"A torch.func transform, such as grad, jvp or vmap, {_UNSUPPORTED}")
     check_labels(labels)
     tensors = {"hidden": hidden, "weight": weight, "labels": labels} | ({} if bias is None else {"bias": bias})
     for name, tensor in tensors.items():
@@ -85,6 +71,8 @@ def _check_tensors(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor 
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}.{mend}")
         if name != "labels" and tensor.dtype not in _FLOATS:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {tensor.dtype}. Cast it first.")
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{name} has a tangent, and forward-mode AD {_UNSUPPORTED}")
         if tensor.device != hidden.device:
             raise ValueError(f"{name} is on {tensor.device} but hidden is on {hidden.device}. Move them to one device.")
     if weight.numel() == 0:

@@ -1,17 +1,24 @@
 """The DPO losses, from hidden states."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
-from fastpref._api.inputs import Inputs, locate, prepare
-from fastpref._api.options import split_head_options
-from fastpref._autograd import single_pass
-from fastpref._autograd.schedule import logprobs_of, stats_of
-from fastpref._losses.common import PreferenceOutput
-from fastpref._losses.dpo import dpo_loss, loss_names, reads
+from fastpref._api.inputs import prepare
+from fastpref._api.options import HeadOptions, split_head_options
+from fastpref._api.scores import LossArguments, arguments_for, locate, logprobs_of, stats_of
+from fastpref._autograd.inputs import Inputs
+from fastpref._autograd.schedule import Units
+from fastpref._losses.dpo_formulas import loss_names, reads
+from fastpref._losses.dpo_objective import DPOObjective
 from fastpref._losses.dpo_tokens import count_pairs, desensitized_logps, wpo_weights
+from fastpref._losses.options import DPOOptions
+
+
+class LinearDPOOptions(HeadOptions, DPOOptions, total=False):
+    """The head options, and the keywords of `dpo_loss`."""
 
 
 class LinearDPOOutput(NamedTuple):
@@ -36,19 +43,25 @@ def linear_dpo_loss(
     reference_free: bool = False,
     ld_alpha: float | None = None,
     use_weighting: bool = False,
-    **options: Any,
+    **options: Unpack[LinearDPOOptions],
 ) -> LinearDPOOutput:
-    """`dpo_loss` of `sequence_logprobs`, with the options of both, in as few matmuls as the loss allows.
+    """`dpo_loss` of `sequence_logprobs`, at the cost of `linear_loss`.
 
     Args:
         hidden: `[2B, T, H]`: B chosen rows, then their B rejected rows.
+        weight: `[V, H]`.
         labels: `[2B, T]`, not shifted here, and `ignore_index` on prompts and padding.
-        ref_hidden: the reference's hidden states. It gets no gradient. Its head is `ref_weight` and `ref_bias`, and by
-            default the policy's.
+        ref_hidden: `[2B, T, H]`, the reference's hidden states. It gets no gradient.
+        ref_weight: the reference's head, if it is not the policy's.
         ref_logps: `[2B]`, the reference's sums, precomputed. Under `ld_alpha` they come from `desensitized_logps`.
+        ref_bias: the bias of the reference's head, if it is not the policy's.
         reference_free: take the reference's log-probs to be 0. `simpo`, `orpo` and `cpo` need no reference anyway.
-        ld_alpha: see `desensitized_logps`.
+        ld_alpha: see `desensitized_logps`. As in TRL, it does not apply to a likelihood term, such as `sft`.
         use_weighting: multiply each pair's loss by its `wpo_weights`.
+        options: those of `dpo_loss`, and the head options of `token_logprobs`. The lengths are found from `labels`.
+
+    Returns:
+        The loss, and `[B]` rewards and summed log-probs.
 
     Example:
         >>> hidden, weight, labels = torch.randn(2, 5, 8), torch.randn(11, 8), torch.randint(11, (2, 5))
@@ -63,60 +76,55 @@ def linear_dpo_loss(
         )
     pairs, names = count_pairs(labels), loss_names(loss_options.get("loss_type", "sigmoid"))
     _check_reference(labels, ref_hidden, ref_weight, ref_bias, ref_logps, reference_free, reads(names, "reference"))
-    reference = None
-    if ref_hidden is not None:
-        bias = head_options.get("bias")
-        if ref_weight is not None and bias is not None and ref_bias is None:
-            raise ValueError(
-                "The policy's head has a bias, so give ref_bias with ref_weight. Use zeros if it has none."
-            )
-        with torch.no_grad():
-            ref_options = head_options | {"bias": bias if ref_bias is None else ref_bias}
-            reference = prepare(ref_hidden, weight if ref_weight is None else ref_weight, labels, **ref_options)
-        if reference.vocabulary != policy.vocabulary:
-            raise ValueError(
-                f"ref_weight has V={reference.vocabulary} and weight V={policy.vocabulary}. They must agree."
-            )
 
     def sums(logprobs: Tensor) -> Tensor:
         return logprobs.sum(1) if ld_alpha is None else desensitized_logps(logprobs, policy.mask, ld_alpha)
 
-    policy, _ = locate(policy)
-    if reference is not None:
+    def likelihoods(logprobs: Tensor) -> Tensor | None:
+        return logprobs[:pairs].sum(1) if ld_alpha is not None and reads(names, "nll") else None
+
+    policy = locate(policy)
+    if ref_hidden is not None:
         with torch.no_grad():
-            ref_logps = sums(logprobs_of(reference._replace(positions=policy.positions)))
+            ref_logps = sums(_reference(policy, ref_hidden, weight, ref_weight, ref_bias, labels, head_options))
     if reads(names, "lengths") or reads(names, "nll"):
         lengths = policy.mask.sum(1)
         loss_options = {"chosen_lengths": lengths[:pairs], "rejected_lengths": lengths[pairs:]} | loss_options
-    ref = (None, None) if ref_logps is None else (ref_logps.detach()[:pairs], ref_logps.detach()[pairs:])
+    objective = DPOObjective(None if ref_logps is None else ref_logps.detach(), **loss_options)
 
-    def evaluate(logprobs: Tensor) -> PreferenceOutput:
-        own = sums(logprobs)
-        if ld_alpha is not None and reads(names, "nll"):
-            return dpo_loss(own[:pairs], own[pairs:], ref[0], ref[1], sft_logps=logprobs[:pairs].sum(1), **loss_options)
-        return dpo_loss(own[:pairs], own[pairs:], ref[0], ref[1], **loss_options)
-
-    separable = not (use_weighting or reads(names, "batch") or loss_options.get("reduction") == "none")
-    plan = _plan(policy, pairs) if separable else None
-    if plan is not None:
-        logprobs, tap = single_pass.single_pass(policy, plan, lambda logprobs: evaluate(logprobs).loss)
-        loss, *rewards = evaluate(logprobs.detach())
-        loss = loss + tap
-    elif use_weighting:
-        logprobs, *_, log_sum_sq_probs = stats_of(policy)
-        weights, given = wpo_weights(logprobs, log_sum_sq_probs, policy.mask), loss_options.get("weights")
+    if use_weighting:
+        stats = stats_of(policy)
+        weights, given = wpo_weights(stats.logprobs, stats.log_sum_sq_probs, policy.mask), objective.weights
         if given is not None and given.shape != weights.shape:
             raise ValueError(f"weights must have shape [B] = [{pairs}], got {list(given.shape)}.")
-        loss_options["weights"] = weights if given is None else given * weights
-        loss, *rewards = evaluate(logprobs)
+        objective = dataclasses.replace(objective, weights=weights if given is None else given * weights)
+        found = LossArguments(stats.logprobs)
     else:
-        loss, *rewards = evaluate(logprobs := logprobs_of(policy))
-    logps = sums(logprobs)
-    return LinearDPOOutput(loss, rewards[0], rewards[1], logps[:pairs], logps[pairs:])
+        separable = not reads(names, "batch") and objective.reduction != "none"
+        units = Units(lambda positions: positions // labels.shape[1] % pairs) if separable else None
+        found = arguments_for(policy, lambda logprobs: objective.loss(sums(logprobs), likelihoods(logprobs)), units)
+    logps = sums(found.logprobs)
+    loss, chosen_rewards, rejected_rewards = objective.output(logps, likelihoods(found.logprobs))
+    return LinearDPOOutput(found.attach(loss), chosen_rewards, rejected_rewards, logps[:pairs], logps[pairs:])
 
 
-def _plan(policy: Inputs, pairs: int) -> single_pass.Plan | None:
-    return single_pass.plan(policy, lambda positions: positions // max(policy.shape[1], 1) % max(pairs, 1))
+def _reference(
+    policy: Inputs,
+    hidden: Tensor,
+    policy_weight: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    labels: Tensor,
+    head_options: dict[str, Any],
+) -> Tensor:
+    """The reference's token log-probs. Its head is the policy's wherever it is not given."""
+    if weight is not None and bias is None and policy.bias is not None:
+        raise ValueError("The policy's head has a bias, so give ref_bias with ref_weight. Use zeros if it has none.")
+    options = head_options if bias is None else head_options | {"bias": bias}
+    inputs = prepare(hidden, policy_weight if weight is None else weight, labels, **options)
+    if inputs.vocab_size != policy.vocab_size:
+        raise ValueError(f"ref_weight has V={inputs.vocab_size} and weight V={policy.vocab_size}. They must agree.")
+    return logprobs_of(inputs._replace(positions=policy.positions))
 
 
 def _check_reference(
@@ -138,3 +146,5 @@ def _check_reference(
             f"ref_logps must be a [2B] = [{labels.shape[0]}] tensor of sums, chosen then rejected, got "
             f"{getattr(logps, 'shape', type(logps).__name__)}."
         )
+    if logps is not None and logps.device != labels.device:
+        raise ValueError(f"ref_logps is on {logps.device} but labels is on {labels.device}. Move them to one device.")

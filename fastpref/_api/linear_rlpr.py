@@ -1,25 +1,47 @@
 """RLPR's loss, from hidden states."""
 
-from typing import Any
+from typing import Unpack
 
 from torch import Tensor
 
-from fastpref._api.inputs import locate, prepare
-from fastpref._api.options import split_head_options
-from fastpref._autograd import single_pass
-from fastpref._autograd.schedule import logprobs_of, stats_of
+from fastpref._api.inputs import prepare
+from fastpref._api.options import HeadOptions, split_head_options
+from fastpref._api.scores import arguments_for, locate_with
+from fastpref._autograd.schedule import Units
 from fastpref._losses.common import check_alike
-from fastpref._losses.rlpr import ENTROPY_COEF, RLPROutput, per_token, rlpr_loss
+from fastpref._losses.options import RLPROptions
+from fastpref._losses.rlpr_objective import RLPRObjective, RLPROutput, per_token
+
+
+class LinearRLPROptions(HeadOptions, RLPROptions, total=False):
+    """The head options, and the keywords of `rlpr_loss`."""
 
 
 def linear_rlpr_loss(
-    hidden: Tensor, weight: Tensor, labels: Tensor, old_logprobs: Tensor, advantages: Tensor, **options: Any
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    *,
+    support: Tensor | None = None,
+    **options: Unpack[LinearRLPROptions],
 ) -> RLPROutput:
-    """`rlpr_loss` of `token_stats`, with the options of both. The mask is where `labels` is not ignored.
+    """`rlpr_loss` of `token_stats`, at the cost of `linear_loss`. The mask is where `labels` is not ignored.
 
-    `hidden` is `[B, T, H]`. `labels` and `old_logprobs` are `[B, T]`, and are not shifted here. Give the `temperature`
-    that the responses were sampled at. With `entropy_coef=0` no entropy is computed, which saves up to one matmul in
-    four.
+    Args:
+        hidden: `[B, T, H]`.
+        weight: `[V, H]`.
+        labels: `[B, T]`. They are not shifted.
+        old_logprobs: `[B, T]`, from the policy that sampled the responses.
+        advantages: `[B]` or `[B, T]`.
+        support: `[B, T, K]`, as in `token_logprobs`, for responses that were sampled with top-k or top-p.
+        options: those of `rlpr_loss`, and the head options of `token_logprobs`. Give the `temperature` that the
+            responses were sampled at. With `entropy_coef=0` no entropy is computed, and tokens with no advantage are
+            only scored.
+
+    Returns:
+        The loss and its detached metrics.
 
     Example:
         >>> import torch
@@ -28,22 +50,15 @@ def linear_rlpr_loss(
         tensor(-0.5014)
     """
     head_options, loss_options = split_head_options(options)
-    inputs = prepare(hidden, weight, labels, **head_options)
+    inputs = prepare(hidden, weight, labels, support=support, **head_options)
     if hidden.ndim != 3:
         raise ValueError(f"hidden must be [B, T, H], got {list(hidden.shape)}. Add a batch dimension.")
     check_alike("[B, T]", labels=labels, old_logprobs=old_logprobs)
-    advantages, mask = per_token(advantages, labels), inputs.mask
-
-    def evaluate(logprobs: Tensor, entropy: Tensor | None = None) -> RLPROutput:
-        return rlpr_loss(logprobs, old_logprobs, advantages, mask, entropy=entropy, **loss_options)
-
-    if loss_options.get("entropy_coef", ENTROPY_COEF) != 0:
-        return evaluate(*stats_of(inputs, entropy_gradient=True)[:2])
-    # Without a KL term, a token with no advantage gets no gradient, and needs only to be scored.
-    inputs, idle = locate(inputs, *([] if loss_options.get("kl_coef") else [advantages.reshape(-1) == 0]))
-    plan = single_pass.plan(inputs, lambda positions: positions, idle[0].numpy() if idle else None)
-    if plan is None:
-        return evaluate(logprobs_of(inputs))
-    logprobs, tap = single_pass.single_pass(inputs, plan, lambda logprobs: evaluate(logprobs).loss)
-    output = evaluate(logprobs.detach())
-    return output._replace(loss=output.loss + tap)
+    objective = RLPRObjective(old_logprobs, advantages, inputs.mask, **loss_options)
+    entropy, idle = objective.entropy_coef != 0, None
+    if not (entropy or objective.kl_coef):  # then a token with no advantage gets no gradient
+        inputs, on_host = locate_with(inputs, per_token(advantages, labels) == 0)
+        idle = on_host[0].numpy().ravel() if on_host else None
+    found = arguments_for(inputs, objective.loss, Units(lambda positions: positions, idle), entropy=entropy)
+    output = objective.output(found.logprobs, found.entropy)
+    return output._replace(loss=found.attach(output.loss))

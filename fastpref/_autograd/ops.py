@@ -1,65 +1,72 @@
-"""The registered operators of schedules 1 to 3. Their outputs' shapes depend on no label, so they compile whole."""
+"""The operator of the score, frozen_head and cached schedules. No shape depends on a label, so it compiles whole.
 
+`positions` are those of the scored rows. A compiled graph cannot hold them, so there each operator finds them itself,
+and what is saved for backward has room for every row.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.types import Number
 
-from fastpref._engine import backends, forward, softmax_state
-from fastpref._engine.backward import GradOutputs
+from fastpref._autograd.inputs import Settings
+from fastpref._autograd.schedule import log
+from fastpref._autograd.shared import WAITS, as_operator_outputs, blank_gradients, refuse_second_derivative
+from fastpref._engine import forward, sparse
+from fastpref._engine.batch import ScoredBatch
 from fastpref._engine.context import running_on
-from fastpref._engine.gradients import gradients
-from fastpref._engine.head import Head
+from fastpref._engine.grads import GradOutputs
 from fastpref._engine.matmuls import wide
-from fastpref._engine.rows import Rows, scored_positions, select
-from fastpref._engine.workspace import Workspace, cached_columns
+from fastpref._engine.rows import Rows, scored_positions
+from fastpref._engine.softmax_state import FIELDS, Results
+from fastpref._engine.workspace import cache_size, cached_columns
 
 
-@torch.library.custom_op("fastpref::logprobs", mutates_args=())
+@torch.library.custom_op("fastpref::logprobs", mutates_args=(), tags=WAITS)
 def logprobs(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    ids: Tensor | None,
     positions: Tensor | None,
-    stats: bool,
-    jacobian: bool,
-    cache_size: int,
-    ignore_index: int,
-    logit_scale: float,
-    softcap: float | None,
-    temperature: float,
-    workspace: int,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Log-probs, entropy, the other statistics, the state, and to save: the Jacobian, or `cache_size` values of e."""
-    head, size = Head(weight, bias, logit_scale, softcap, temperature), labels.shape[0]
-    steps, budget = backends.load(backend, hidden.device, hidden.dtype), Workspace(workspace)
-    scored = scored_positions(labels.cpu(), ignore_index, head.vocab_size) if positions is None else positions.numpy()
+    temperature: Tensor,
+    settings: Sequence[Number],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The three `Results` and the log-probs of `ids`. Then for backward the state, and the Jacobian or the cached e."""
+    call, size = Settings.unpack(temperature, settings), labels.shape[0]
+    head, scored = call.head(weight, bias), _scored(labels, positions, weight, call)
+    backend = call.load_backend(weight, len(scored))
+    log.debug(call.schedule)
     if len(scored) == 0:
-        blank = _outputs(hidden, weight, bias, labels, positions, stats, jacobian, cache_size)
-        return tuple(out.zero_() for out in blank)
+        return tuple(out.zero_() for out in _outputs(hidden, weight, bias, labels, ids, positions, None, settings))
 
     with running_on(hidden.device):
-        rows = select(hidden, labels, scored)
-        if jacobian:
-            saved = rows.blank(hidden)
-            state = forward.frozen_head(steps, head, rows, budget, saved, stats=stats)
-        elif cache_size:
-            saved, width = hidden.new_empty(cache_size), cached_columns(cache_size, rows.n, head.vocab_size)
-            kept = saved[: rows.n * width].view(rows.n, width)
-            state = forward.cached(steps, head, rows, budget, kept, stats=stats)
-            kept[
-                :, head.vocab_size :
-            ].zero_()  # nothing reads the padding, but an operator's outputs must be reproducible
-            saved[rows.n * width :].zero_()
+        rows, room = Rows(hidden, labels, None, ids).select(scored), size if positions is None else len(scored)
+        saved = hidden.new_empty(_saved_size(hidden, weight, room, call))
+        if call.schedule == "score":
+            state, used = forward.score(backend, head, rows, call.workspace, stats=call.stats), saved
+        elif call.schedule == "frozen_head":
+            used = _as_rows(saved, rows.n, weight, call)
+            state = forward.frozen_head(backend, head, rows, call.workspace, used, stats=call.stats)
         else:
-            state, saved = forward.score(steps, head, rows, budget, stats=stats), hidden.new_empty(0)
-        return (
-            *softmax_state.results(state, head.out_scale, head.vocab_size, rows, size, stats=stats),
-            rows.spread(state, size),
-            saved,
-        )
+            used = _as_rows(saved, rows.n, weight, call)
+            state = forward.cached(backend, head, rows, call.workspace, used, stats=call.stats)
+            if positions is None:  # nothing reads the padding, but a compiled graph's outputs must be reproducible
+                used[:, head.vocab_size :].zero_()
+        results = Results.allocate(state, size, stats=call.stats, filled=rows.n == size)
+        backend.write_results(head, state, head.vocab_size, results, rows.slots)
+        id_logprobs = state.new_empty(0)
+        if rows.ids is not None:
+            raw = backend.gather_logits(head, rows.hidden, rows.ids)
+            id_logprobs = rows.spread(sparse.id_logprobs(head, state, rows.ids, raw), size)
+        if positions is None:
+            saved[used.numel() :].zero_()
+            state = torch.nn.functional.pad(state, (0, 0, 0, room - rows.n))
+    return *results, id_logprobs, state, saved
 
 
 @logprobs.register_fake
@@ -68,81 +75,87 @@ def _outputs(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    ids: Tensor | None,
     positions: Tensor | None,
-    stats: bool,
-    jacobian: bool,
-    cache_size: int,
-    *settings: Any,
+    temperature: Tensor | None,
+    settings: Sequence[Number],
 ) -> tuple[Tensor, ...]:
-    size = labels.shape[0]
-    shapes = [(size,), (size if stats else 0,), (size if stats else 0, 3), (size, softmax_state.FIELDS)]
-    saved = hidden.new_empty(hidden.shape if jacobian else cache_size)
-    return *(hidden.new_empty(shape, dtype=wide(hidden.dtype)) for shape in shapes), saved
+    call, room = Settings.unpack(None, settings), (labels if positions is None else positions).shape[0]
+    state = hidden.new_empty((room, FIELDS), dtype=wide(hidden.dtype))
+    results = Results.allocate(state, labels.shape[0], stats=call.stats, filled=True)
+    saved = hidden.new_empty(_saved_size(hidden, weight, room, call))
+    return *results, state.new_empty(0 if ids is None else ids.shape), state, saved
 
 
-@torch.library.custom_op("fastpref::logprobs_backward", mutates_args=())
+@torch.library.custom_op("fastpref::logprobs_backward", mutates_args=(), tags=WAITS)
 def logprobs_backward(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     wanted: list[bool],
     labels: Tensor,
+    ids: Tensor | None,
+    positions: Tensor | None,
     state: Tensor,
     saved: Tensor,
-    grad_output: Tensor,
-    grad_entropy: Tensor | None,
-    jacobian: bool,
-    ignore_index: int,
-    logit_scale: float,
-    softcap: float | None,
-    temperature: float,
-    workspace: int,
-    backend: str,
+    grad_outputs: Sequence[Tensor | None],
+    temperature: Tensor,
+    settings: Sequence[Number],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of hidden, weight and bias. Those not `wanted` are empty."""
-    head = Head(weight, bias, logit_scale, softcap, temperature)
-    steps, scored = backends.load(backend, hidden.device, hidden.dtype), labels != ignore_index
+    """The gradients of hidden, weight and bias, from those of the log-probs, the entropy and the ids' log-probs."""
+    call, (grad_logprobs, grad_entropy, grad_ids) = Settings.unpack(temperature, settings), grad_outputs
+    n = len(scored := _scored(labels, positions, weight, call))
+    batch = ScoredBatch(
+        call.load_backend(weight, n),
+        call.head(weight, bias),
+        call.workspace,
+        Rows(hidden, labels, None, ids),
+        scored,
+        state[:n],
+        exp_logits=_as_rows(saved, n, weight, call) if call.schedule == "cached" else None,
+        jacobian=_as_rows(saved, n, weight, call) if call.schedule == "frozen_head" else None,
+    )
+    grad_output = GradOutputs(state.new_zeros(labels.shape) if grad_logprobs is None else grad_logprobs, grad_entropy)
     with running_on(hidden.device):
-        if jacobian and grad_entropy is None:
-            hidden_grad = torch.empty_like(saved)
-            if labels.shape[0]:
-                steps.scale_rows(saved, torch.where(scored, grad_output, 0), hidden_grad)
-            return hidden_grad, hidden.new_empty(0), hidden.new_empty(0)
-        kept = None if jacobian else saved
-        batch, both = Rows(hidden, labels), GradOutputs(grad_output, grad_entropy)
-        grads = gradients(steps, head, batch, scored, state, both, kept, wanted, Workspace(workspace))
-    return tuple(hidden.new_empty(0) if grad is None else grad for grad in grads)  # type: ignore[return-value]
+        return as_operator_outputs(batch.gradients(grad_output, grad_ids, wanted), hidden)
 
 
-@logprobs_backward.register_fake
-def _gradient_outputs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, wanted: list[bool], *others: Any
-) -> tuple[Tensor, ...]:
-    pairs = zip((hidden, weight, bias), wanted, strict=True)
-    return tuple(x.new_empty(x.shape) if x is not None and want else hidden.new_empty(0) for x, want in pairs)
+def _scored(labels: Tensor, positions: Tensor | None, weight: Tensor, call: Settings) -> np.ndarray:
+    if positions is None:
+        return scored_positions(labels.cpu(), call.ignore_index, weight.shape[0])
+    return positions.numpy()
+
+
+def _saved_size(hidden: Tensor, weight: Tensor, room: int, call: Settings) -> int:
+    if call.schedule == "cached":
+        return cache_size(room, weight.shape[0], hidden.dtype.itemsize, call.workspace)
+    return room * hidden.shape[1] if call.schedule == "frozen_head" else 0
+
+
+def _as_rows(saved: Tensor, n: int, weight: Tensor, call: Settings) -> Tensor:
+    width = cached_columns(saved.numel(), n, weight.shape[0]) if call.schedule == "cached" else weight.shape[1]
+    return saved[: n * width].view(n, width)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    hidden, weight, bias, labels, _, ctx.stats, ctx.jacobian, _, *ctx.settings = inputs
-    ctx.save_for_backward(hidden, weight, bias, labels, *output[3:])
-    ctx.mark_non_differentiable(*output[2 if ctx.stats else 1 :])
+    *tensors, temperature, ctx.settings = inputs
+    _, entropy, others, id_logprobs, state, saved = output
+    ctx.save_for_backward(*tensors, state, saved, temperature)
+    ctx.has = Settings.unpack(None, ctx.settings).stats, id_logprobs.ndim == 2
+    unused = [out for out, present in zip((entropy, id_logprobs), ctx.has, strict=True) if not present]
+    ctx.mark_non_differentiable(others, state, saved, *unused)
     ctx.set_materialize_grads(False)  # so that an entropy that is only logged arrives as None
 
 
-def _differentiate(ctx: Any, grad_output: Tensor | None, grad_entropy: Tensor | None, *unused: Any) -> tuple[Any, ...]:
-    hidden, weight, bias, labels, state, saved = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:3])
-    grad_output = state.new_zeros(labels.shape) if grad_output is None else grad_output
-    grad_entropy = grad_entropy if ctx.stats else None
-    grads = logprobs_backward(
-        hidden, weight, bias, wanted, labels, state, saved, grad_output, grad_entropy, ctx.jacobian, *ctx.settings
-    )
-    return *(grad if want else None for grad, want in zip(grads, wanted, strict=True)), *[None] * 11
-
-
-def refuse_second_derivative(*unused: Any) -> None:
-    raise RuntimeError("fastpref's log-probs have no second derivative. Use fastpref.reference for one.")
+def _differentiate(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Any, ...]:
+    hidden, weight, bias, *others, temperature = ctx.saved_tensors
+    grad_logprobs, grad_entropy, _, grad_ids, _, _ = grad_outputs
+    (has_entropy, has_ids), wanted = ctx.has, list(ctx.needs_input_grad[:3])
+    given = [grad_logprobs, grad_entropy if has_entropy else None, grad_ids if has_ids else None]
+    grads = logprobs_backward(hidden, weight, bias, wanted, *others, given, temperature, ctx.settings)
+    return *(grad if want else None for grad, want in zip(grads, wanted, strict=True)), *[None] * 5
 
 
 logprobs.register_autograd(_differentiate, setup_context=_save)
+logprobs_backward.register_fake(blank_gradients)
 logprobs_backward.register_autograd(refuse_second_derivative)

@@ -1,59 +1,59 @@
-"""The choice among schedules 1 to 3, from what needs a gradient."""
+"""The one place that chooses a schedule. docs/kernels.md describes them."""
 
-from typing import Literal, NamedTuple
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from fastpref._api.inputs import Inputs, locate
-from fastpref._autograd import ops
-from fastpref._autograd.vocab_parallel import ShardedLogprobs
-from fastpref._common.types import TokenStats
-from fastpref._engine.workspace import Workspace, cache_size
+from fastpref._autograd.inputs import Inputs, Schedule
+from fastpref._engine.groups import plan_groups
 
-Want = Literal["logprobs", "statistics", "entropy gradient"]
+log = logging.getLogger("fastpref.schedule")
+"""At the DEBUG level, the name of each schedule as it runs. At INFO, a single pass that had to give up."""
 
 
-class Scores(NamedTuple):
-    logprobs: Tensor
-    entropy: Tensor
-    others: Tensor
+class Units(NamedTuple):
+    """What is known of a loss before it is evaluated. A wrong claim costs time, and changes no result."""
+
+    of: Callable[[np.ndarray], np.ndarray]  # from positions to numbers, shared where gradients depend on each other
+    idle: np.ndarray | None = None  # [N], true where a token will get no gradient
 
 
-def logprobs_of(inputs: Inputs) -> Tensor:
-    return _run(inputs, "logprobs").logprobs.view(inputs.shape)
+class Plan(NamedTuple):
+    schedule: Schedule
+    groups: Sequence[np.ndarray] = ()  # of positions, for the single pass; it only scores those that are in none
 
 
-def stats_of(inputs: Inputs, *, entropy_gradient: bool = False) -> TokenStats:
-    """`entropy_gradient` promises that backward will recompute the logits, so nothing is stored for it."""
-    logprobs, entropy, others = _run(inputs, "entropy gradient" if entropy_gradient else "statistics")
-    is_top1, mean_logit, log_sum_sq_probs = others.view(*inputs.shape, 3).unbind(-1)
-    return TokenStats(
-        logprobs.view(inputs.shape), entropy.view(inputs.shape), is_top1 != 0, mean_logit, log_sum_sq_probs
-    )
+def choose(inputs: Inputs, *, entropy_grad: bool, units: Units | None = None) -> Plan:
+    """`entropy_grad` says that the entropy is expected to get a gradient, and `units` that the loss is at hand."""
+    hidden, weight, bias = inputs.hidden, inputs.weight, inputs.bias
+    trains_head = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if not (torch.is_grad_enabled() and (trains_head or hidden.requires_grad)):
+        return Plan("score")
+    if inputs.support is not None and not entropy_grad:  # then no gradient passes through the whole vocabulary
+        return Plan("score")
+    # In three cases backward recomputes the logits. float16 lacks the range for e. A rank's e is not final until the
+    # ranks have agreed on a shift. And under a softcap, what is stored does not determine the entropy's gradient.
+    capped_entropy = entropy_grad and inputs.settings.softcap is not None
+    if hidden.dtype == torch.float16 or inputs.shard is not None or capped_entropy:
+        return Plan("score")
+    if not (trains_head or entropy_grad):
+        return Plan("frozen_head")
+    if units is None or inputs.positions is None:
+        return Plan("cached")
+    active = inputs.positions.numpy()
+    if units.idle is not None:
+        active = active[~units.idle[active]]
+    workspace = inputs.settings.workspace
+    groups = plan_groups(active, units.of(active), inputs.vocab_size, hidden.dtype, workspace, frozen=not trains_head)
+    return Plan("cached") if groups is None else Plan("single_pass", groups)
 
 
-def _run(inputs: Inputs, want: Want) -> Scores:
-    if inputs.shard is not None:
-        return _run_sharded(inputs, want != "logprobs")
-    if inputs.positions is None:
-        inputs, _ = locate(inputs)
-    hidden, weight, bias, labels, _, options, _, positions = inputs
-    jacobian, kept = False, 0
-    if want != "entropy gradient" and hidden.dtype != torch.float16:  # which lacks the range to hold e
-        if inputs.trains_head:
-            n = labels.shape[0] if positions is None else positions.shape[0]
-            kept = cache_size(n, weight.shape[0], hidden.dtype.itemsize, Workspace(options.workspace))
-        else:
-            jacobian = hidden.requires_grad and torch.is_grad_enabled()
-    settings = (int(options.ignore_index), *options.transform, options.workspace, options.backend)
-    outputs = ops.logprobs(hidden, weight, bias, labels, positions, want != "logprobs", jacobian, kept, *settings)
-    return Scores(*outputs[:3])
+def logprobs_of(inputs: Inputs) -> Any:  # TEMPORARY: until hf imports it from _api.scores
+    return __import__("fastpref._api.scores", fromlist=["_"]).logprobs_of(inputs)
 
 
-def _run_sharded(inputs: Inputs, stats: bool) -> Scores:
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_run_sharded)(inputs, stats)
-    if inputs.positions is None:
-        inputs, _ = locate(inputs)
-    return Scores(*ShardedLogprobs.apply(*inputs[:4], inputs.positions, inputs.shard, inputs.options, stats))
+def stats_of(inputs: Inputs) -> Any:  # TEMPORARY
+    return __import__("fastpref._api.scores", fromlist=["_"]).stats_of(inputs)

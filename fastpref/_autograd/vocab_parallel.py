@@ -1,162 +1,116 @@
-"""A head whose vocabulary is split over ranks, given as a DTensor.
+"""A head whose vocabulary is split over ranks.
 
 Each rank scans its own columns for the same tokens. Three small reductions merge the states, and one sums the hidden
 gradient. No logit and no part of the weight crosses ranks.
 """
 
-import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from fastpref._api.options import Options
-from fastpref._engine import backends, softmax_state
-from fastpref._engine.backward import GradOutputs
+from fastpref._autograd import gathered
+from fastpref._autograd.inputs import Inputs, Settings, Shard
+from fastpref._autograd.schedule import log
+from fastpref._common.dtensor import is_distributed as is_distributed  # TEMPORARY
+from fastpref._engine import sparse
+from fastpref._engine.backends.protocol import Backend
+from fastpref._engine.batch import ScoredBatch
 from fastpref._engine.context import running_on
-from fastpref._engine.gradients import gradients
+from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.head import Head
-from fastpref._engine.rows import Rows, select
-from fastpref._engine.workspace import Workspace
-
-
-class Shard(NamedTuple):
-    group: Any
-    start: int
-    vocabulary: int
-
-
-def is_distributed(tensor: object) -> bool:
-    """Whether this is a DTensor. Nobody can hold one before its module, which is slow to import, is loaded."""
-    if tensor is None or type(tensor) in (Tensor, torch.nn.Parameter):
-        return False
-    return "torch.distributed.tensor" in sys.modules and isinstance(
-        tensor, sys.modules["torch.distributed.tensor"].DTensor
-    )
-
-
-def localize(
-    hidden: Any, weight: Any, labels: Any, bias: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Shard | None]:
-    """This rank's plain tensors, and where its part of the head lies if that is split."""
-    shard = None
-    if is_distributed(weight) and not _is_replicated(weight):
-        mesh, vocabulary = weight.device_mesh, weight.shape[0]
-        if mesh.ndim != 1 or not weight.placements[0].is_shard(0):
-            raise ValueError(
-                f"A DTensor weight must be replicated, or Shard(0) on a one-dimensional mesh, got {weight.placements}. "
-                "Redistribute it first."
-            )
-        width = -(-vocabulary // mesh.size())
-        if width * (mesh.size() - 1) >= vocabulary:
-            raise ValueError(f"V={vocabulary} leaves one of {mesh.size()} ranks with no rows. Use fewer ranks.")
-        if bias is not None and not (is_distributed(bias) and bias.placements == weight.placements):
-            raise ValueError(
-                "The bias of a vocabulary-parallel head must be a DTensor that is sharded as the weight is."
-            )
-        shard = Shard(mesh.get_group(), width * mesh.get_local_rank(), vocabulary)
-        weight, bias = weight.to_local(), None if bias is None else bias.to_local()
-    return _whole("hidden", hidden), _whole("weight", weight), _whole("labels", labels), _whole("bias", bias), shard
-
-
-def _is_replicated(tensor: Any) -> bool:
-    return all(placement.is_replicate() for placement in tensor.placements)
-
-
-def _whole(name: str, tensor: Any) -> Any:
-    if not is_distributed(tensor):
-        return tensor
-    if not _is_replicated(tensor):
-        raise ValueError(
-            f"{name} must be whole on each rank, got a DTensor with {tensor.placements}. Replicate it first."
-        )
-    return tensor.to_local()
-
-
-def fingerprints(shard: Shard, hidden: Tensor, labels: Tensor, scored: Tensor) -> Tensor:
-    """A few sums of each rank's batch, `[ranks, 3]`."""
-    order = torch.arange(1, labels.shape[0] + 1, device=labels.device)
-    sample = hidden.detach()[:, :8].float().nan_to_num().contiguous().view(torch.int32).sum(1)
-    own = torch.stack([order.sum(), (labels * order).sum(), (sample * scored).sum()])
-    everyone = [torch.empty_like(own) for _ in range(dist.get_world_size(shard.group))]
-    dist.all_gather(everyone, own, shard.group)
-    return torch.stack(everyone)
-
-
-def check_same_batch(prints: Tensor) -> None:
-    if (prints != prints[0]).any():
-        raise ValueError(
-            "The weight is a DTensor sharded on the vocabulary, so every rank must pass the same hidden states and "
-            "labels, and they differ. If it is an FSDP2 parameter, compute the loss inside the module's forward, where "
-            "it is gathered, or use fastpref.hf.model_logprobs."
-        )
+from fastpref._engine.matmuls import wide
+from fastpref._engine.rows import Rows
+from fastpref._engine.softmax_state import FIELDS, MASKED, Results, SoftmaxState, settle, update_shift
 
 
 class ShardedLogprobs(torch.autograd.Function):
-    """Scores in forward and recomputes in backward. Returns the three `softmax_state.results`."""
+    """The twin of `ops.logprobs`, in the score schedule. Returns the three `Results` and the log-probs of `ids`."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        positions: Tensor,
-        shard: Shard,
-        options: Options,
-        stats: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        head, size = Head(weight, bias, *options.transform, shard.start), labels.shape[0]
-        with running_on(hidden.device):
-            rows = select(hidden, labels, positions.numpy())
-            table = _merged_state(head, rows, shard, options, stats)
-            results = softmax_state.results(table, head.out_scale, shard.vocabulary, rows, size, stats=stats)
-        ctx.shard, ctx.options = shard, options
-        ctx.save_for_backward(hidden, weight, bias, labels, rows.spread(table, size))
-        ctx.mark_non_differentiable(*results[2 if stats else 1 :])
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, inputs: Inputs
+    ) -> tuple[Tensor, ...]:
+        assert inputs.shard is not None
+        assert inputs.positions is not None
+        log.debug("score")
+        call, shard, scored, size = inputs.settings, inputs.shard, inputs.positions.numpy(), hidden.shape[0]
+        head, backend = call.head(weight, bias, shard.start), call.load_backend(weight, len(scored))
+        state = hidden.new_empty((0, FIELDS), dtype=wide(hidden.dtype))
+        results = Results.allocate(state, size, stats=call.stats, filled=len(scored) == size)
+        id_logprobs = state.new_zeros(0 if ids is None else ids.shape)
+        if len(scored):
+            with running_on(hidden.device):
+                rows = Rows(hidden, inputs.labels, None, ids).select(scored)
+                state = _merged_state(backend, head, rows, shard, call)
+                backend.write_results(head, state, shard.vocab_size, results, rows.slots)
+                if rows.ids is not None:
+                    raw = _reduced(backend.gather_logits(head, rows.hidden, rows.ids), shard)
+                    id_logprobs = rows.spread(sparse.id_logprobs(head, state, rows.ids, raw), size)
+        ctx.settings, ctx.shard, ctx.scored = call, shard, scored
+        ctx.save_for_backward(hidden, weight, bias, inputs.labels, ids, state)
+        ctx.mark_non_differentiable(*results[1 + call.stats :], *([id_logprobs] if ids is None else []))
         ctx.set_materialize_grads(False)
-        return results
+        return *results, id_logprobs
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor | None, grad_entropy: Tensor | None, unused: None) -> tuple[Any, ...]:
-        hidden, weight, bias, labels, table = ctx.saved_tensors
-        options, wanted = ctx.options, ctx.needs_input_grad[:3]
-        head, steps = Head(weight, bias, *options.transform)._replace(start=ctx.shard.start), _backend(options, hidden)
-        both = GradOutputs(table.new_zeros(labels.shape) if grad_output is None else grad_output, grad_entropy)
-        batch, scored, workspace = Rows(hidden, labels), labels != options.ignore_index, Workspace(options.workspace)
+    @once_differentiable
+    def backward(
+        ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None, unused: None, grad_ids: Tensor | None
+    ) -> tuple[Any, ...]:
+        (hidden, weight, bias, labels, ids, state), call = ctx.saved_tensors, ctx.settings
+        backend, head = call.load_backend(weight, len(ctx.scored)), call.head(weight, bias, ctx.shard.start)
+        batch = ScoredBatch(backend, head, call.workspace, Rows(hidden, labels, None, ids), ctx.scored, state)
+        given = GradOutputs(state.new_zeros(labels.shape) if grad_logprobs is None else grad_logprobs, grad_entropy)
         with running_on(hidden.device):
-            grads = gradients(steps, head, batch, scored, table, both, None, wanted, workspace, table.dtype)
-        if grads.hidden is not None:  # summed before autograd rounds it
-            dist.all_reduce(grads.hidden, group=ctx.shard.group)
-        return *grads, *[None] * 5
+            grads = batch.gradients(given, grad_ids, ctx.needs_input_grad[:3], state.dtype)
+        return *_finished(grads, ctx.shard), None, None
 
 
-def _backend(options: Options, hidden: Tensor) -> backends.Backend:
-    return backends.load(options.backend, hidden.device, hidden.dtype)
+class ShardedLogits(torch.autograd.Function):
+    """The twin of `gathered.logits`."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, inputs: Inputs) -> Tensor:
+        assert inputs.shard is not None
+        ctx.settings, ctx.shard = call, shard = inputs.settings, inputs.shard
+        logits = _reduced(gathered.logits_at(call.head(weight, bias, shard.start), hidden, ids, call), shard)
+        ctx.save_for_backward(hidden, weight, bias, ids, logits)
+        return logits
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        hidden, weight, bias, ids, logits = ctx.saved_tensors
+        head = ctx.settings.head(weight, bias, ctx.shard.start)
+        grads = Grads.allocate(head, hidden, ids.shape[0], ctx.needs_input_grad[:3], logits.dtype)
+        gathered.gradients(head, hidden, ids, logits, grad, grads, ctx.settings)
+        return *_finished(grads, ctx.shard), None, None
 
 
-def _merged_state(head: Head, rows: Rows, shard: Shard, options: Options, stats: bool) -> Tensor:
-    def reduced(values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
-        values = values.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(values, operation, shard.group)
-        return values
+def _finished(grads: Grads, shard: Shard) -> Grads:
+    """The ranks' hidden gradients are summed in float32, before autograd rounds them."""
+    if grads.hidden is not None and shard.reduce_hidden_grad:
+        dist.all_reduce(grads.hidden, group=shard.group)
+    return grads
 
-    if rows.n == 0:
-        return rows.hidden.new_zeros(
-            (0, softmax_state.FIELDS), dtype=torch.promote_types(rows.hidden.dtype, torch.float32)
-        )
-    steps = _backend(options, rows.hidden)
-    table = steps.start_state(head, rows)
-    state = softmax_state.SoftmaxState.of(table)
-    state.shift.copy_(state.label.copy_(reduced(state.label)))
-    steps.scan(head, rows, table, stats=stats, scratch_bytes=options.workspace)
-    softmax_state.update_shift(table, reduced(state.row_max, dist.ReduceOp.MAX), head.out_scale)
-    sums = table[
-        :, softmax_state.SoftmaxState._fields.index("sumexp_others") :
-    ]  # log_odds is among them, and is settled afresh
-    sums.copy_(reduced(sums))
-    softmax_state.settle(table, head.out_scale)
-    return table
+
+def _reduced(values: Tensor, shard: Shard, *, maximum: bool = False) -> Tensor:
+    values = values.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(values, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, shard.group)
+    return values
+
+
+def _merged_state(backend: Backend, head: Head, rows: Rows, shard: Shard, call: Settings) -> Tensor:
+    state = backend.start_state(head, rows)
+    fields = SoftmaxState.of(state)
+    fields.label.copy_(_reduced(fields.label, shard))  # it is 0 on every rank but the label's
+    fields.shift.copy_(fields.label.clamp(min=MASKED))
+    backend.scan(head, rows, state, stats=call.stats, scratch_bytes=call.workspace_bytes)
+    update_shift(state, _reduced(fields.row_max, shard, maximum=True), head.out_scale)
+    sums = state[:, SoftmaxState._fields.index("sumexp_others") :]  # log_odds is among them, and is settled afresh
+    sums.copy_(_reduced(sums, shard))
+    settle(state, head.out_scale)
+    return state

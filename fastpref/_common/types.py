@@ -18,3 +18,12 @@ class TokenStats(NamedTuple):
     """Mean of the logits, after scale, softcap and temperature."""
     log_sum_sq_probs: Tensor
     """Log of the sum of squared probabilities, which WPO's weights need."""
+
+
+class LinearLossOutput(NamedTuple):
+    """The loss, and the values that it was evaluated on. All are differentiable."""
+
+    loss: Tensor
+    logprobs: Tensor
+    entropy: Tensor | None
+    """None without `entropy=True`."""

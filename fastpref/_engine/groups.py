@@ -2,30 +2,34 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.head import padded
-from fastpref._engine.workspace import Workspace, cache_size, cached_columns
+from fastpref._engine.rows import Rows
+from fastpref._engine.workspace import Workspace, cached_columns
 
 MOST_GROUPS = {torch.bfloat16: 8, torch.float32: 64, torch.float64: 64}
 """The weight gradient is rounded once a group. Eight roundings to bfloat16 add 3e-3, and keep the total under 5e-3."""
 
-_LEAST_KEPT = 1 / 4  # of a group's columns; below that, the passes over the weight gradient cost what is saved
+_LEAST_CACHED = 1 / 4  # of a group's columns; below that, the passes over the weight gradient cost what is saved
 
 
 def plan_groups(
-    positions: np.ndarray, units: np.ndarray, vocabulary: int, dtype: torch.dtype, workspace: Workspace
+    positions: np.ndarray, units: np.ndarray, vocab_size: int, dtype: torch.dtype, workspace: Workspace, *, frozen: bool
 ) -> list[np.ndarray] | None:
-    """The `positions` in groups that split none of their `units`, or None where schedule 3 does as well.
+    """The `positions` in groups that split none of their `units`, or None where the cached schedule does as well.
 
     Groups are as few as fit the workspace. If that would be too many, they grow, and recompute the columns that do
     not fit.
     """
-    fits = workspace.storage // (padded(vocabulary) * dtype.itemsize)
+    fits = workspace.storage // (padded(vocab_size) * dtype.itemsize)
     if dtype not in MOST_GROUPS or len(positions) <= fits:
         return None
     order = np.argsort(units, kind="stable")
     ends = np.append(np.flatnonzero(np.diff(units[order])) + 1, len(order))
-    count = min(len(_cuts(ends, fits, MOST_GROUPS[dtype])), MOST_GROUPS[dtype])
+    most = MOST_GROUPS[torch.float32 if frozen else dtype]
+    count = min(len(_cuts(ends, fits, most)), most)
 
     low, high = 1, len(order)  # the lowest height that needs no more groups makes them even
     while low < high:
@@ -33,11 +37,15 @@ def plan_groups(
         low, high = (low, middle) if len(_cuts(ends, middle, count)) <= count else (middle + 1, high)
     groups = [np.sort(positions[rows]) for rows in np.split(order, _cuts(ends, low, count)[:-1])]
 
-    def kept(n: int) -> int:
-        return n * min(cached_columns(cache_size(n, vocabulary, dtype.itemsize, workspace), n, vocabulary), vocabulary)
+    cached = sum(
+        len(group) * min(group_width(len(group), vocab_size, dtype, workspace), vocab_size) for group in groups
+    )
+    return groups if len(groups) > 1 and cached >= _LEAST_CACHED * len(order) * vocab_size else None
 
-    worthwhile = len(groups) > 1 and sum(kept(len(group)) for group in groups) >= _LEAST_KEPT * len(order) * vocabulary
-    return groups if worthwhile else None
+
+def group_width(n: int, vocab_size: int, dtype: torch.dtype, workspace: Workspace) -> int:
+    """The columns of e that a group stores. It may fill the workspace, because the others are recomputed over it."""
+    return cached_columns(workspace.storage // dtype.itemsize, n, vocab_size)
 
 
 def _cuts(ends: np.ndarray, height: int, most: int) -> list[int]:
@@ -48,3 +56,22 @@ def _cuts(ends: np.ndarray, height: int, most: int) -> list[int]:
         taken = max(int(ends.searchsorted(done + height, "right")), taken + 1)
         cuts.append(done := int(ends[taken - 1]))
     return cuts
+
+
+def keep_active_rows(
+    rows: Rows, state: Tensor, grad_output: GradOutputs, stored: Tensor, grads: Grads
+) -> tuple[Rows, Tensor, GradOutputs, Tensor]:
+    """A group without its rows that have no gradient. The last active rows of e move into their places."""
+    active = torch.stack([grad != 0 for grad in grad_output if grad is not None]).any(0)
+    n = int(active.sum())
+    if n == rows.n:
+        return rows, state, grad_output, stored
+    assert rows.slots is not None
+    if grads.hidden is not None:
+        grads.hidden[rows.slots[~active]] = 0
+    holes, last = (~active[:n]).nonzero()[:, 0], active[n:].nonzero()[:, 0] + n
+    for hole, row in zip(holes.tolist(), last.tolist(), strict=True):
+        stored[hole] = stored[row]
+    index = torch.arange(n, device=holes.device).index_copy_(0, holes, last)
+    kept = rows.take(index)
+    return kept._replace(slots=rows.slots[index]), state[index], grad_output.of(kept), stored[:n]

@@ -11,6 +11,7 @@ class Rows(NamedTuple):
     hidden: Tensor  # [n, H], contiguous
     labels: Tensor  # [n], int64
     slots: Tensor | None = None  # their positions in the batch; None if they are all of it, in order
+    ids: Tensor | None = None  # [n, K], int64: the label, then other ids to score. See `sparse`.
 
     @property
     def n(self) -> int:
@@ -19,7 +20,18 @@ class Rows(NamedTuple):
     def part(self, block: slice) -> "Rows":
         if block.stop - block.start == self.n:
             return self
-        return Rows(self.hidden[block], self.labels[block], None if self.slots is None else self.slots[block])
+        return Rows._make(None if values is None else values[block] for values in self)
+
+    def select(self, positions: np.ndarray) -> "Rows":
+        """Of a whole batch, the rows at increasing `positions`."""
+        if len(positions) < self.n:
+            return self.take(upload(positions, self.hidden.device))
+        return self._replace(hidden=self.hidden.contiguous(), labels=self.labels.contiguous())
+
+    def take(self, index: Tensor) -> "Rows":
+        """Of a whole batch, the rows at `index`."""
+        ids = None if self.ids is None else self.ids.index_select(0, index)
+        return Rows(self.hidden.index_select(0, index), self.labels.index_select(0, index), index, ids)
 
     def gather(self, values: Tensor) -> Tensor:
         """These rows' entries of a tensor over the batch."""
@@ -31,38 +43,19 @@ class Rows(NamedTuple):
             return values
         return values.new_zeros((size, *values.shape[1:])).index_copy_(0, self.slots, values)
 
-    def blank(self, like: Tensor) -> Tensor:
-        """A tensor over the batch, in which only these rows are still to be written."""
-        return like.new_empty(like.shape) if self.slots is None else like.new_zeros(like.shape)
 
-    def place(self, block: slice, out: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Where a block of these rows goes in `out`, as the last two arguments of `scale_rows`."""
-        return (out[block], None) if self.slots is None else (out, self.slots[block])
-
-
-def scored_positions(host_labels: Tensor, ignore_index: int, vocabulary: int) -> np.ndarray:
+def scored_positions(host_labels: Tensor, ignore_index: int, vocab_size: int) -> np.ndarray:
     """The positions whose label is not ignored. Every such label must be in the vocabulary."""
     labels = host_labels.numpy()
     scored = labels != ignore_index
-    bad = scored & (labels.view(np.uint64) >= vocabulary)
+    bad = scored & (labels.view(np.uint64) >= vocab_size)
     if bad.any():
         at = bad.argmax()
         raise ValueError(
-            f"Label {labels[at]} (flat position {at}) is outside the vocabulary of V={vocabulary}. Labels must be in "
-            f"[0, {vocabulary}) or equal ignore_index={ignore_index}: check the tokenizer and the padding label."
+            f"Label {labels[at]} (flat position {at}) is outside the vocabulary of V={vocab_size}. Labels must be in "
+            f"[0, {vocab_size}) or equal ignore_index={ignore_index}: check the tokenizer and the padding label."
         )
     return scored.nonzero()[0]
-
-
-def select(hidden: Tensor, labels: Tensor, positions: np.ndarray) -> Rows:
-    """The rows at increasing `positions`."""
-    if len(positions) == hidden.shape[0]:
-        return Rows(hidden.contiguous(), labels.contiguous())
-    return take(hidden, labels, upload(positions, hidden.device))
-
-
-def take(hidden: Tensor, labels: Tensor, index: Tensor) -> Rows:
-    return Rows(hidden.index_select(0, index), labels.index_select(0, index), index)
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:

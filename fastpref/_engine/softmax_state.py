@@ -1,9 +1,9 @@
-"""The running softmax of each token, and the statistics and gradient terms that follow from it.
+"""The online softmax of each token, and the statistics and gradient terms that follow from it.
 
 A row sums e = exp(x) over every column but the label's, where x = out_scale · (raw − shift). Leaving the label out
 keeps a log-prob of −1e-12 exact. The shift is the label's own raw logit, which is known before the scan, so stored
 values of e are final as they are written. Only a row with a logit far above its label's moves its shift there, and is
-rescaled.
+rescaled. The log-sum-exp of a row's logits is out_scale · shift + log `total`.
 """
 
 import math
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fastpref._engine.head import Head
-from fastpref._engine.rows import Rows
 
 HEADROOM = 48 * math.log(2)
 """How far a logit may exceed the shift. Sums of e² then stay finite in float32 for any vocabulary."""
@@ -52,6 +51,14 @@ class Results(NamedTuple):
     entropy: Tensor
     others: Tensor  # [n, 3] of is_top1, mean_logit and log_sum_sq_probs
 
+    @classmethod
+    def allocate(cls, state: Tensor, size: int, *, stats: bool, filled: bool) -> "Results":
+        """For a batch of `size`. Unless every row will be `filled`, they start at 0."""
+        new = state.new_empty if filled else state.new_zeros
+        if stats:
+            return cls(new(size), new(size), new((size, 3)))
+        return cls(new(size), state.new_empty(0), state.new_empty((0, 3)))
+
 
 def write_results(head: Head, table: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
     """Write to the rows `index` of `out`, or to all of them. `vocab_size` is that of the whole head."""
@@ -73,33 +80,6 @@ def _label_and_mean(state: SoftmaxState, head: Head) -> tuple[Tensor, Tensor, Te
     x = state.label_x(head.out_scale).clamp_(min=MASKED)
     own = x.exp()
     return own, x, (state.moment * head.out_scale + own * x) / (state.sumexp_others + own)
-
-
-def logprobs(table: Tensor) -> Tensor:
-    return torch.nn.functional.logsigmoid(table[:, SoftmaxState._fields.index("log_odds")])
-
-
-def statistics(table: Tensor, out_scale: float, vocabulary: int) -> tuple[Tensor, Tensor]:
-    """The entropy, and `[n, 3]` of is_top1, mean_logit and log_sum_sq_probs."""
-    state = SoftmaxState.of(table)
-    x = state.label_x(out_scale)
-    own = x.exp()
-    log_total = (state.sumexp_others + (own - 1)).log1p()
-    entropy = log_total - (state.moment * out_scale + own * x) / (state.sumexp_others + own)
-    is_top1 = (state.label >= state.row_max) & (state.sumexp_others >= 0)  # a maximum skips NaN, and the sum does not
-    log_sum_sq_probs = (state.squares + (own * own - 1)).log1p() - 2 * log_total
-    return entropy, torch.stack([is_top1.to(x.dtype), state.raw_sum * (out_scale / vocabulary), log_sum_sq_probs], 1)
-
-
-def results(
-    table: Tensor, out_scale: float, vocabulary: int, rows: Rows, size: int, *, stats: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-probs and the two `statistics`, over a batch of `size`. Without `stats` the last two are empty."""
-    values = rows.spread(logprobs(table), size)
-    if not stats:
-        return values, table.new_empty(0), table.new_empty((0, 3))
-    entropy, others = statistics(table, out_scale, vocabulary)
-    return values, rows.spread(entropy, size), rows.spread(others, size)
 
 
 def total(state: SoftmaxState, out_scale: float) -> Tensor:

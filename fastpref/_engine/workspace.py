@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from torch import Tensor
+
 from fastpref._engine.head import COLUMN_STEP, padded
 
 MIB = 2**20
@@ -25,6 +27,10 @@ class Workspace(NamedTuple):
         """The most that e may take. The rest is the backend's share, and room to gather rows of e in backward."""
         return self.size - 2 * self.scratch_bytes
 
+    def beside(self, stored: Tensor) -> int:
+        """What is left while the buffer that holds `stored` is alive."""
+        return max(self.size - stored.untyped_storage().nbytes(), 2 * self.scratch_bytes)
+
 
 def cut(size: int, step: int, start: int = 0) -> list[slice]:
     return [slice(first, min(first + step, size)) for first in range(start, size, step)]
@@ -44,18 +50,18 @@ def row_blocks(n: int, budget: int, itemsize: int) -> list[slice]:
     return cut_evenly(n, max(min(_MOST_ROWS, 2 * math.isqrt(elements), elements // COLUMN_STEP), 16))
 
 
-def chunk_width(vocabulary: int, budget: int, bytes_per_column: int) -> int:
+def chunk_width(vocab_size: int, budget: int, bytes_per_column: int) -> int:
     """The widest chunk within `budget`, but at least one step."""
-    return min(max(budget // bytes_per_column // COLUMN_STEP, 1) * COLUMN_STEP, padded(vocabulary))
+    return min(max(budget // bytes_per_column // COLUMN_STEP, 1) * COLUMN_STEP, padded(vocab_size))
 
 
-def cache_size(n: int, vocabulary: int, itemsize: int, workspace: Workspace) -> int:
-    """Elements of e to keep for backward: all of them, or what leaves room to recompute the others."""
-    if n * padded(vocabulary) * itemsize <= workspace.storage:
-        return n * padded(vocabulary)
+def cache_size(n: int, vocab_size: int, itemsize: int, workspace: Workspace) -> int:
+    """Elements of e to cache for backward: all of them, or what leaves room to recompute the others."""
+    if n * padded(vocab_size) * itemsize <= workspace.storage:
+        return n * padded(vocab_size)
     return (workspace.size - min(workspace.size // 2, 160 * MIB)) // itemsize
 
 
-def cached_columns(size: int, n: int, vocabulary: int) -> int:
+def cached_columns(size: int, n: int, vocab_size: int) -> int:
     """How many columns, padding included, `size` elements hold for `n` rows."""
-    return min(size // max(n, 1) // COLUMN_STEP * COLUMN_STEP, padded(vocabulary))
+    return min(size // max(n, 1) // COLUMN_STEP * COLUMN_STEP, padded(vocab_size))

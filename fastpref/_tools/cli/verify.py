@@ -1,7 +1,6 @@
 """`fastpref verify`: every backend and schedule on this machine, or a user's model, against a reference."""
 
 import argparse
-import importlib.util
 import json
 import os
 import shlex
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from fastpref._autograd.inputs import SCHEDULES
 from fastpref._engine import backends
 from fastpref._tools.cli.arguments import add_device, output_file
 from fastpref._tools.environment import describe
@@ -22,6 +22,7 @@ from fastpref._tools.verify import cases
 from fastpref._tools.verify.accuracy import Finding
 
 _FORMAT_VERSION = 1
+_BACKENDS = ("triton", "cpu", "torch")
 _PROBLEMS = cases.PROBLEMS | cases.GPU_PROBLEMS
 
 
@@ -49,12 +50,16 @@ class Result(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
-    parser.add_argument("--backend", choices=("triton", "torch"), help="default: each that can run here")
-    parser.add_argument("--schedule", choices=cases.SCHEDULES, help="default: all")
+    parser.add_argument("--backend", choices=_BACKENDS, help="default: each that can run here")
+    parser.add_argument(
+        "--schedule",
+        choices=list(dict.fromkeys([*SCHEDULES, *cases.SCHEDULES])),
+        help="a schedule, or one route through one (default: all)",
+    )
     parser.add_argument("--dtype", choices=cases.DTYPES, help="default: all, or float32 with --model")
     parser.add_argument("--problem", choices=_PROBLEMS, help="a shape with its options (default: all)")
     parser.add_argument(
-        "--full", action="store_true", help="run every combination; by default the kernels get a sample of them"
+        "--full", action="store_true", help="run every combination; by default Triton's kernels get a sample of them"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the random inputs (default: 0)")
     parser.add_argument(
@@ -98,7 +103,9 @@ def _check_cases(args: argparse.Namespace) -> Iterator[Result]:
         problem, dtype, note = _PROBLEMS[case.problem], cases.DTYPES[case.dtype], ""
         try:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's, on masked lanes
-                findings = cases.check(problem, case.schedule, case.backend, dtype, args.device, args.seed)
+                findings = cases.check(
+                    problem, case.schedule, case.backend, dtype, args.device, args.seed, check_schedule=True
+                )
         except Exception as error:  # a kernel that does not compile or launch is what this command is for
             if args.traceback:
                 raise
@@ -109,7 +116,9 @@ def _check_cases(args: argparse.Namespace) -> Iterator[Result]:
 def _choose_cases(args: argparse.Namespace) -> list[Case]:
     on_gpu = args.device.type == "cuda"
     problems = [args.problem] if args.problem else list(_PROBLEMS if on_gpu else cases.PROBLEMS)
-    schedules = [args.schedule] if args.schedule else list(cases.SCHEDULES)
+    schedules = [
+        name for name, route in cases.SCHEDULES.items() if args.schedule in (None, name, route.schedule or name)
+    ]
     dtypes = [args.dtype] if args.dtype else list(cases.DTYPES)
     chosen = []
     for backend, (i, schedule), (j, problem) in product(_backends(args), enumerate(schedules), enumerate(problems)):
@@ -121,24 +130,19 @@ def _choose_cases(args: argparse.Namespace) -> list[Case]:
 
 
 def _backends(args: argparse.Namespace) -> list[str]:
-    if args.backend == "torch":
-        return ["torch"]
-    if (
-        args.device.type == "cpu"
-        and importlib.util.find_spec("triton")
-        and "fastpref.kernels.settings" not in sys.modules
-    ):
-        os.environ["TRITON_INTERPRET"] = "1"
-    try:
-        backends.choose("triton", args.device, torch.float32)
-    except ValueError as obstacle:
-        if args.backend:
-            raise
-        print(f"The kernels are not checked: {obstacle}")
-        return ["torch"]
-    if args.device.type == "cpu":
-        print("No GPU in use: the kernels run in Triton's interpreter, which checks their logic but not a GPU's code.")
-    return [args.backend] if args.backend else ["triton", "torch"]
+    on_cpu, usable = args.device.type == "cpu", []
+    for name in [args.backend] if args.backend else [name for name in _BACKENDS if on_cpu or name != "cpu"]:
+        if name == "triton" and on_cpu and "fastpref.kernels.settings" not in sys.modules:
+            os.environ["TRITON_INTERPRET"] = "1"
+        try:
+            usable.append(backends.choose(name, args.device, torch.float32))
+        except ValueError as obstacle:
+            if args.backend:
+                raise
+            print(f"Not checked: {obstacle}")
+    if on_cpu and "triton" in usable:
+        print("No GPU in use: Triton's kernels run in its interpreter, which checks their logic but not a GPU's code.")
+    return usable
 
 
 def _print_table(results: list[Result]) -> None:

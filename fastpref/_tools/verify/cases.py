@@ -1,31 +1,68 @@
 """Small, awkward problems, each run through one schedule and compared with the reference."""
 
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import fastpref
 from fastpref import reference
+from fastpref._autograd.inputs import Schedule
+from fastpref._autograd.schedule import log
 from fastpref._engine.head import padded
 from fastpref._engine.workspace import MIB
+from fastpref._tools.verify import losses
 from fastpref._tools.verify.accuracy import GRADIENT_TOLERANCE, Finding, compare_gradients, compare_values
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
-SCHEDULES = {"score": 0.3, "frozen": 0.5, "kept": 2.0, "recomputed": 0.9, "entropy": 0.5, "dpo": 0.55, "rlpr": 0.55}
-"""The workspace, as a share of the scored logits, that sends a problem down each path in several chunks or groups."""
+
+class Route(NamedTuple):
+    """A way to send a problem through a schedule."""
+
+    loss: Callable[[losses.Call], losses.Outcome]
+    trained: int  # how many of hidden, weight and bias
+    workspace: float  # as a share of the scored logits, so that there are several chunks or groups
+    schedule: Schedule | None  # None makes no pass over the vocabulary
+
+    def expected(self, problem: "Problem", dtype: torch.dtype) -> list[str]:
+        """The schedules that must run. float16, and an entropy bonus under a softcap, store nothing."""
+        if self.schedule is None:
+            return []
+        capped_bonus = self.loss is losses.rlpr_with_bonus and "softcap" in problem.options
+        return ["score" if dtype == torch.float16 or capped_bonus else self.schedule]
+
+
+SCHEDULES = {
+    "score": Route(losses.logged_statistics, 0, 0.3, "score"),
+    "frozen": Route(losses.logprobs, 1, 0.5, "frozen_head"),
+    "kept": Route(losses.logged_statistics, 3, 2.0, "cached"),
+    "recomputed": Route(losses.logprobs, 3, 0.9, "cached"),
+    "entropy": Route(losses.entropy, 3, 0.9, "cached"),
+    "dpo": Route(losses.dpo, 3, 0.55, "single_pass"),
+    "rlpr": Route(losses.rlpr, 3, 0.55, "single_pass"),
+    "bonus": Route(losses.rlpr_with_bonus, 3, 0.55, "single_pass"),
+    "frozen-bonus": Route(losses.rlpr_with_bonus, 1, 0.55, "single_pass"),
+    "coupled": Route(losses.coupled, 3, 0.55, "single_pass"),
+    "ids": Route(losses.several_ids, 3, 0.9, "cached"),
+    "frozen-ids": Route(losses.several_ids, 1, 0.5, "frozen_head"),
+    "support": Route(losses.support, 3, 0.5, None),
+}
+"""The routes, by the names that `fastpref verify --schedule` takes."""
 
 
 @dataclass(frozen=True)
 class Problem:
     rows: int
     tokens: int
-    depth: int
-    vocabulary: int
+    hidden_size: int
+    vocab_size: int
     ignored: float = 0.25
     deviation: float = 3.0
     bias: bool = False
@@ -39,16 +76,19 @@ class Problem:
         def normal(*shape: int, deviation: float = 1.0) -> Tensor:
             return (torch.randn(shape, generator=generator) * deviation).to(device, dtype)
 
-        shape, spread = (self.rows, self.tokens), self.deviation / math.sqrt(self.depth)
+        shape, spread = (self.rows, self.tokens), self.deviation / math.sqrt(self.hidden_size)
         if self.strided:
-            hidden = normal(self.rows, self.tokens + 1, self.depth)[:, :-1]
-            weight = normal(self.vocabulary * self.depth + 1, deviation=spread)[1:].view(self.depth, -1).T
+            hidden = normal(self.rows, self.tokens + 1, self.hidden_size)[:, :-1]
+            weight = normal(self.vocab_size * self.hidden_size + 1, deviation=spread)[1:].view(self.hidden_size, -1).T
         else:
-            hidden, weight = normal(*shape, self.depth), normal(self.vocabulary, self.depth, deviation=spread)
-        labels = torch.randint(self.vocabulary, shape, generator=generator)
-        labels.view(-1)[::7] = self.vocabulary - 1
+            hidden, weight = (
+                normal(*shape, self.hidden_size),
+                normal(self.vocab_size, self.hidden_size, deviation=spread),
+            )
+        labels = torch.randint(self.vocab_size, shape, generator=generator)
+        labels.view(-1)[::7] = self.vocab_size - 1
         labels[torch.rand(shape, generator=generator) < self.ignored] = -100
-        return [hidden, weight, *([normal(self.vocabulary)] if self.bias else [])], labels.to(device)
+        return [hidden, weight, *([normal(self.vocab_size)] if self.bias else [])], labels.to(device)
 
 
 PROBLEMS = {
@@ -57,74 +97,74 @@ PROBLEMS = {
     "capped": Problem(6, 9, 20, 515, strided=True, options={"softcap": 6.0, "logit_scale": 1.5}),
     "steep": Problem(6, 9, 32, 530, deviation=14),
 }
-GPU_PROBLEMS = {"tiled": Problem(6, 301, 328, 9001, bias=True)}
+GPU_PROBLEMS = {"tiled": Problem(6, 301, 328, 9001, bias=True), "aligned": Problem(6, 301, 320, 9216)}
 
 
 def check(
-    problem: Problem, schedule: str, backend: str, dtype: torch.dtype, device: torch.device | str, seed: int = 0
+    problem: Problem,
+    name: str,
+    backend: str,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    seed: int = 0,
+    *,
+    check_schedule: bool = False,
 ) -> list[Finding]:
-    tensors, labels = problem.tensors(dtype, device, seed)
-    trained = {"score": 0, "frozen": 1}.get(schedule, 3)
-    logits_mib = max(int((labels != -100).sum()), 1) * padded(problem.vocabulary) * dtype.itemsize / MIB
-    fused = {"backend": backend, "workspace_mib": SCHEDULES[schedule] * logits_mib}
+    """With `check_schedule`, another schedule than the route's is a failure. A problem may be too small for that one."""
+    route, (tensors, labels) = SCHEDULES[name], problem.tensors(dtype, device, seed)
+    logits_mib = max(int((labels != -100).sum()), 1) * padded(problem.vocab_size) * dtype.itemsize / MIB
     noise = torch.randn((3, *labels.shape), generator=torch.Generator().manual_seed(seed + 1)).to(device)
     noise[0].view(-1)[2::5] = 0
-    job = {"dpo": _dpo, "rlpr": _rlpr}.get(schedule, _statistics)
 
-    def run(library: Any, inputs: list[Tensor], **extra: Any) -> tuple[dict[str, Tensor], list[Tensor | None]]:
-        leaves = [tensor.detach().requires_grad_(i < trained) for i, tensor in enumerate(inputs)]
+    def run(library: ModuleType, inputs: list[Tensor], **extra: Any) -> tuple[dict[str, Tensor], list[Tensor | None]]:
+        leaves = [tensor.detach().requires_grad_(i < route.trained) for i, tensor in enumerate(inputs)]
         options = problem.options | extra | {"bias": leaves[2] if problem.bias else None}
-        loss, values = job(library, schedule, (leaves[0], leaves[1], labels), options, noise)
-        if trained:
+        loss, values = route.loss(losses.Call(library, (leaves[0], leaves[1], labels), options, noise))
+        if route.trained:
             (loss * 3).backward()
-        return values, [leaf.grad for leaf in leaves[:trained]]
+        return values, [leaf.grad for leaf in leaves[: route.trained]]
 
-    values, grads = run(fastpref, tensors, **fused)
+    with _without_tf32(), schedules_run() as ran:
+        values, grads = run(fastpref, tensors, backend=backend, workspace_mib=route.workspace * logits_mib)
     true_values, true_grads = run(reference, [tensor.double() for tensor in tensors])
-    findings = [compare_values(name, values[name], true_values[name]) for name in values]
-    for name, grad, true_grad in zip(("hidden", "weight", "bias"), grads, true_grads, strict=False):
+    findings = [compare_values(quantity, values[quantity], true_values[quantity]) for quantity in values]
+    for leaf, grad, true_grad in zip(("hidden", "weight", "bias"), grads, true_grads, strict=False):
         assert true_grad is not None
-        findings.append(compare_gradients(f"{name} gradient", grad, true_grad, GRADIENT_TOLERANCE[dtype]))
+        findings.append(compare_gradients(f"{leaf} gradient", grad, true_grad, GRADIENT_TOLERANCE[dtype]))
+    if check_schedule and ran != route.expected(problem, dtype):
+        findings.append(Finding.failure(f"ran {'+'.join(ran) or 'no schedule'}"))
     return findings
 
 
-Inputs = tuple[Tensor, Tensor, Tensor]
-Outcome = tuple[Tensor, dict[str, Tensor]]
+@contextmanager
+def schedules_run() -> Iterator[list[str]]:
+    """Collects the name of each schedule that runs."""
+    names: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.DEBUG:
+            names.append(record.getMessage())
+        return False
+
+    level = log.level
+    log.setLevel(logging.DEBUG)
+    log.addFilter(collect)
+    try:
+        yield names
+    finally:
+        log.removeFilter(collect)
+        log.setLevel(level)
 
 
-def _statistics(library: Any, schedule: str, inputs: Inputs, options: dict[str, Any], noise: Tensor) -> Outcome:
-    if schedule in ("frozen", "recomputed"):
-        values = {"logprobs": library.token_logprobs(*inputs, **options)}
-    else:
-        values = library.token_stats(*inputs, **options)._asdict()
-    loss = (values["logprobs"] * noise[0]).sum()
-    return loss + (values["entropy"] * noise[1]).sum() if schedule == "entropy" else loss, values
-
-
-def _near_truth(of: Callable[..., Tensor], inputs: Inputs, options: dict[str, Any]) -> Tensor:
-    """Log-probs to stand for a reference or an old policy, the same on both sides of a comparison."""
-    head = {name: value for name, value in options.items() if name not in ("backend", "workspace_mib")}
-    with torch.no_grad():
-        return of(inputs[0].double(), inputs[1].double(), inputs[2], **head).float()
-
-
-def _dpo(library: Any, schedule: str, inputs: Inputs, options: dict[str, Any], noise: Tensor) -> Outcome:
-    ref = _near_truth(reference.sequence_logprobs, inputs, options) + 5 * noise[1, :, 0]
-    if library is reference:
-        logps = reference.sequence_logprobs(*inputs, **options)
-        loss = fastpref.dpo_loss(*logps.chunk(2), *ref.chunk(2)).loss
-    else:
-        loss = fastpref.linear_dpo_loss(*inputs, ref_logps=ref, **options).loss
-    return loss, {"loss": loss}
-
-
-def _rlpr(library: Any, schedule: str, inputs: Inputs, options: dict[str, Any], noise: Tensor) -> Outcome:
-    old = _near_truth(reference.token_logprobs, inputs, options) + 0.4 * noise[1].round()  # far from the clip's edges
-    hidden, weight, labels = inputs
-    common: dict[str, Any] = {"entropy_coef": 0, "num_tokens": 10}
-    if library is reference:
-        logprobs = reference.token_logprobs(hidden, weight, labels, **options)
-        loss = fastpref.rlpr_loss(logprobs, old, noise[0], labels != -100, **common).loss
-    else:
-        loss = fastpref.linear_rlpr_loss(hidden, weight, labels, old, noise[0], **common, **options).loss
-    return loss, {"loss": loss}
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """float32 matmuls follow these global flags, and the tolerances are for full precision."""
+    flags: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    before = [each.fp32_precision for each in flags]
+    try:
+        for each in flags:
+            each.fp32_precision = "ieee"
+        yield
+    finally:
+        for each, precision in zip(flags, before, strict=True):
+            each.fp32_precision = precision

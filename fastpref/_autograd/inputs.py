@@ -1,0 +1,81 @@
+"""A call as the operators take it, after `fastpref._api` has checked it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+from torch.types import Number
+
+from fastpref._engine import backends
+from fastpref._engine.backends.protocol import Backend
+from fastpref._engine.head import Head
+from fastpref._engine.workspace import Workspace
+
+Schedule = Literal["score", "frozen_head", "cached", "single_pass"]
+SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
+
+
+class Settings(NamedTuple):
+    """Everything about a call that is not a tensor."""
+
+    ignore_index: int
+    logit_scale: float
+    softcap: float | None
+    temperature: float
+    workspace_bytes: int
+    backend: backends.BackendName
+    schedule: Schedule = "score"
+    stats: bool = False
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(self.workspace_bytes)
+
+    def head(self, weight: Tensor, bias: Tensor | None, start: int = 0) -> Head:
+        return Head(weight, bias, self.logit_scale, self.softcap, self.temperature, start)
+
+    def load_backend(self, weight: Tensor, tokens: int) -> Backend:
+        return backends.load(self.backend, weight.device, weight.dtype, multiply_adds=tokens * weight.numel())
+
+    def pack(self) -> tuple[Tensor, list[Number]]:
+        """In types that an operator may take. The temperature is a tensor, so that a new one compiles no new graph."""
+        temperature = torch.ones((), dtype=torch.float64, device="cpu") * self.temperature
+        choices = backends.NAMES.index(self.backend), SCHEDULES.index(self.schedule), self.stats
+        return temperature, [self.ignore_index, self.logit_scale, self.softcap or 0.0, self.workspace_bytes, *choices]
+
+    @classmethod
+    def unpack(cls, temperature: Tensor | None, numbers: Sequence[Any]) -> "Settings":
+        """Shape functions cannot read the temperature, and pass None."""
+        ignore_index, logit_scale, softcap, workspace_bytes, backend, schedule, stats = numbers
+        transform = logit_scale, softcap or None, 1.0 if temperature is None else temperature.item()
+        return cls(ignore_index, *transform, workspace_bytes, backends.NAMES[backend], SCHEDULES[schedule], stats)
+
+
+class Shard(NamedTuple):
+    """Where this rank's rows lie in a head whose vocabulary is split over a process group."""
+
+    group: Any
+    start: int
+    vocab_size: int  # of the whole head
+    reduce_hidden_grad: bool
+
+
+class Inputs(NamedTuple):
+    hidden: Tensor  # [N, H]
+    weight: Tensor  # [V, H], in the dtype of hidden; this rank's rows if there is a shard
+    bias: Tensor | None  # [V], contiguous, float32 or wider
+    labels: Tensor  # [N], int64
+    shape: torch.Size  # the labels' own
+    settings: Settings
+    shard: Shard | None
+    support: Tensor | None = None  # [N, K], int64
+    positions: Tensor | None = None  # of the scored rows, on the host. Unknown in a compiled graph.
+
+    @property
+    def vocab_size(self) -> int:
+        return self.weight.shape[0] if self.shard is None else self.shard.vocab_size
+
+    @property
+    def mask(self) -> Tensor:
+        return (self.labels != self.settings.ignore_index).view(self.shape)
