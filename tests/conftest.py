@@ -1,8 +1,8 @@
+import contextlib
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.helpers", "tests.trainers")
 
@@ -11,10 +11,12 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # bench/gpu.sh runs the GPU tests with pytest alone
+    from hypothesis import HealthCheck, settings
+
+    quick = {"deadline": None, "database": None, "max_examples": 25, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("seeded", derandomize=True, **quick)
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

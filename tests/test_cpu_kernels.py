@@ -64,7 +64,9 @@ def test_the_gradient_matmul_rounds_once(backend, m, n, k, dtype, narrow, add, d
     a, b = (data.draw(st.sampled_from(LAYOUTS))(torch.randn(shape).to(dtype)) for shape in ((m, k), (k, n)))
     out = torch.randn(m, n).to(dtype if narrow else torch.float32) if add else torch.full((m, n), torch.nan)
     expected = a.double() @ b.double() + (out if add else 0)
-    backends.load(backend, CPU, dtype).multiply_into(out, a, b, add=add)
+    backends.load(backend, CPU, dtype).multiply_into(
+        out, a, b, add=add, scratch_bytes=data.draw(st.sampled_from([0, 2**25]))
+    )
     torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(out.dtype).eps / 2 + 2e-5, atol=2e-5 * k**0.5)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastpref._engine import cublas
-from fastpref._engine.workspace import cut
+from fastpref._engine.workspace import MIB, cut
 
 _SLAB = 512  # without a mixed-precision matmul, operands are widened this many rows and columns at a time
 
@@ -33,11 +33,12 @@ def _has_avx512_bfloat16() -> bool:
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, as exact as if the operands were in the wide dtype."""
     out = a.new_empty((a.shape[0], b.shape[1]), dtype=wide(a.dtype))
-    (multiply_into if a.is_cuda or a.dtype == out.dtype else _multiply_widened)(out, a, b, add=False)
+    multiply = multiply_into if a.is_cuda or a.dtype == out.dtype else _multiply_widened
+    multiply(out, a, b, add=False, scratch_bytes=2 * out.nbytes)
     return out
 
 
-def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int = 20 * MIB) -> None:
     """`out = a @ b`, or `out += a @ b`, rounded once. `out` has the operands' dtype or the wide one."""
     stays_narrow = a.is_cpu and a.dtype == torch.bfloat16 and has_bfloat16_instructions()
     if a.is_cuda:
@@ -49,12 +50,13 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
         (out.add_ if add else out.copy_)(rounded)
         out.add_(rounded.addmm_(a, b, beta=-1))
     else:
-        _multiply_widened(out, a, b, add=add)
+        _multiply_widened(out, a, b, add=add, scratch_bytes=scratch_bytes)
 
 
-def _multiply_widened(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+def _multiply_widened(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
+    width = min(max(scratch_bytes // (2 * 4 * _SLAB), _SLAB), 8 * _SLAB)
     for rows in cut(out.shape[0], _SLAB):
-        for columns in cut(out.shape[1], 8 * _SLAB):
+        for columns in cut(out.shape[1], width):
             block = out[rows, columns]
             total = block.float() if add else torch.zeros_like(block, dtype=torch.float32)
             for inner in cut(a.shape[1], _SLAB):

@@ -5,10 +5,15 @@
 
 namespace fastpref {
 
-// `out = a @ b`, or `out += a @ b`. A 16-bit `out` is rounded once.
-inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, bool paired) {
-  // A float32 `out` takes the sum in slabs, so that b's panels stay in cache even when b is the whole head.
-  const int64_t slab = out.dtype != at::kFloat ? a.columns : (paired ? 4 : 2) * BLOCK_K;
+// How many rows of b to pack at a time: as many as fit the scratch, beside each thread's rows of a, and stay in cache.
+inline int64_t slab_rows(Matrix b, bool paired, int64_t scratch_bytes) {
+  const int64_t itemsize = paired ? 2 : 4, row_bytes = (b.columns + at::get_num_threads() * BLOCK_M) * itemsize;
+  return std::clamp<int64_t>(scratch_bytes / row_bytes / 128 * 128, 128, 8 * BLOCK_K / itemsize);
+}
+
+// `out = a @ b`, or `out += a @ b`. A 16-bit `out` must be rounded once, so it takes all of b in one slab.
+inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, bool paired, int64_t scratch_bytes) {
+  const int64_t slab = out.dtype == at::kFloat ? slab_rows(b, paired, scratch_bytes) : b.rows;
   for (int64_t k = 0; k < a.columns; k += slab) {
     const Panels panels(b.block(k, 0, slab, b.columns), paired);
     for_each_tile(a.block(0, k, a.rows, slab), panels, [&](const Tile& tile) {

@@ -74,8 +74,9 @@ void sparse_multiply_into_op(const Tensor& out, const Tensor& offsets, const Ten
                        add);
 }
 
-void multiply_into_op(const Tensor& out, const Tensor& a, const Tensor& b, bool add, bool paired) {
-  multiply_into(output(out), Matrix::of(a), Matrix::of(b), add, paired);
+void multiply_into_op(const Tensor& out, const Tensor& a, const Tensor& b, bool add, bool paired,
+                      int64_t scratch_bytes) {
+  multiply_into(output(out), Matrix::of(a), Matrix::of(b), add, paired, scratch_bytes);
 }
 
 // `out[index] = source * factors[:, None]`. In place, a factor of exactly 1 moves nothing.

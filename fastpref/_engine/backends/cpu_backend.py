@@ -71,8 +71,8 @@ def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | Non
     _kernels.scale_rows(source, factors, out, index)
 
 
-def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
-    _kernels.multiply_into(out, a, b, add, _is_paired(a))
+def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int = 20 * MIB) -> None:
+    _kernels.multiply_into(out, a, b, add, _is_paired(a), scratch_bytes)
 
 
 def _operands(head: Head, rows: Rows, state: Tensor) -> tuple[Any, ...]:
