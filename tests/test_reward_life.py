@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import fastpref
 from fastpref import hf
 from fastpref._tools.tiny import byte_tokenizer
-from tests.helpers import assert_gradient, assert_values
+from tests.helpers import ROOT, assert_gradient, assert_values, torchrun
 from tests.models import tiny, with_lora
 
 IDS = torch.tensor([[5, 6, 7, 1], [8, 9, 3, 1]])
@@ -284,3 +284,31 @@ def test_what_cannot_be_served_is_refused():
     for keyword in ({"labels": IDS}, {"pakc": None}):
         with pytest.raises(TypeError, match=f"but got {next(iter(keyword))}"):
             hf.RewardModel(tiny())(IDS, **keyword)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["outside", "inside"])
+def test_qlora(base, tmp_path, way):
+    pytest.importorskip("bitsandbytes")
+
+    def quantized():
+        options = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        return language_model(base, quantization_config=options, device_map="cpu")
+
+    tiny(hidden_size=64, intermediate_size=128).save_pretrained(base)
+    steps = [hf.RewardModel, lambda model: peft.get_peft_model(model, lora(init_lora_weights=False))]
+    first, second = steps if way == "outside" else steps[::-1]
+    (expected := (model := second(first(quantized())).train())(IDS)).sum().backward()
+    assert all(x.grad.any() for x in model.parameters() if x.requires_grad)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_values(load(tmp_path / "adapter", base=quantized()).train()(IDS), expected)
+    load(tmp_path / "adapter").merge_and_unload().export(tmp_path / "exported")
+    (merged := model.merge_and_unload()).save_pretrained(tmp_path / "merged")
+    assert_values(load(tmp_path / "merged").train()(IDS), merged(IDS))
+    with pytest.raises(ValueError, match="quantized backbone cannot be exported"):
+        merged.export(tmp_path / "refused")
+
+
+@pytest.mark.slow
+def test_in_two_processes(base):
+    assert torchrun(ROOT / "tests" / "reward_ranks.py", base).stdout.count("passed") == 2

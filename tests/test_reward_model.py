@@ -27,15 +27,28 @@ def reward_model(family="llama", **options):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:.*runs padded")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "mamba"])
 def test_padding_anywhere_and_equal_to_eos(family):
     model = reward_model(family)
     mask = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 0, 0], [0, 1, 1, 1, 0]])
     ids = torch.ones_like(mask).masked_scatter(mask == 1, torch.tensor([5, 6, 1] * 3))
     alone = model.reward_head(model.backbone(torch.tensor([[5, 6, 1]])).last_hidden_state[0, -1])
-    assert_values(model(ids, mask), alone.expand(3))
-    with pytest.raises(ValueError, match="all zero"):
-        model(ids, mask * 0)
+    for pack in (False, True):
+        assert_values(model(ids, mask, pack=pack), alone.expand(3))
+        with pytest.raises(ValueError, match="all zero"):
+            model(ids, mask * 0, pack=pack)
+
+
+def test_a_padded_batch_is_packed_into_its_tree():
+    model, fed = reward_model(), []
+    ids = torch.cat([torch.arange(10, 50).expand(3, -1), torch.tensor([[5, 6, 7], [8, 9, 0], [0, 0, 0]])], 1)
+    packed = model(ids, ids != 0, pack=True)
+    with model.get_input_embeddings().register_forward_hook(lambda layer, inputs, out: fed.append(inputs[0].numel())):
+        model(ids, ids != 0, pack=True)
+    assert fed[-1] == 40 + 3 + 2
+    assert_values(packed, padded := model(ids, ids != 0), 1e-4)
+    assert_gradient(*(torch.autograd.grad(x.prod(), model.get_input_embeddings().weight)[0] for x in (packed, padded)))
 
 
 @pytest.mark.filterwarnings("ignore:.*without shared prompts")

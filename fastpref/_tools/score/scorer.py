@@ -41,9 +41,11 @@ class Scorer:
 
     def tokenize(self, row: Mapping[str, Any]) -> Pair:
         """As `DPOTrainer` does, or for rewards as `RewardTrainer`, which looks for no prompt in text."""
-        if self.gives_rewards and row.get("prompt") is None and isinstance(row.get("chosen"), str):
-            row = {**row, "prompt": ""}
         ids = tokenize_pair(self.tokenizer, row)
+        if self.gives_rewards and "prompt" not in row and isinstance(row.get("chosen"), str):
+            ids = tokenize_pair(self.tokenizer, {**row, "prompt": ""})
+        if row.get("prompt", "") == row.get("chosen") == row.get("rejected") == "":
+            raise ValueError("has no text in prompt, chosen or rejected.")
         if outside := [token for part in ids.values() for token in part if not 0 <= token < self.vocab_size]:
             raise ValueError(f"has the token {outside[0]}, outside the model's {self.vocab_size}. Check the tokenizer.")
         if not ids["prompt_ids"] and not (ids["chosen_ids"] and ids["rejected_ids"]):

@@ -64,13 +64,16 @@ def _parts(row: Mapping[str, Any]) -> tuple[Content, Content, Content]:
     chosen, rejected = (_content(row, side) for side in _SIDES)
     if isinstance(chosen, str) != isinstance(rejected, str):
         raise ValueError("has text on one side and chat messages on the other.")
-    if row.get("prompt") is None:
+    if "prompt" not in row:
+        if misspelt := [name for name in row if str(name).strip().lower() == "prompt"]:
+            raise ValueError(f"has a column {misspelt[0]!r}, which would be ignored. Name it 'prompt'.")
+        return _split_prompt(chosen, rejected)
+    are_whole_chats = isinstance(chosen, list) and all(chat[0]["role"] != "assistant" for chat in (chosen, rejected))
+    if are_whole_chats and not isinstance(row["prompt"], list):  # a copy of their question, as in UltraFeedback
         return _split_prompt(chosen, rejected)
     prompt = _content(row, "prompt")
     if isinstance(prompt, str) == isinstance(chosen, str):
         return prompt, chosen, rejected
-    if isinstance(prompt, str) and all(chat[0]["role"] != "assistant" for chat in (chosen, rejected)):
-        return _split_prompt(chosen, rejected)  # whole chats, and a copy of their question, as in UltraFeedback
     raise ValueError(f"needs a prompt of the same kind as chosen and rejected, text or messages, got {prompt!r:.60}.")
 
 

@@ -40,20 +40,28 @@ def json_entries(file: TextIO) -> Iterator[Entry]:
 
 
 def csv_entries(file: TextIO, delimiter: str) -> Iterator[Entry]:
-    """The first record names the columns, and every value is text. Records whose fields are all empty are no rows."""
+    """The first record names the columns, and every value is text. Blank records are no rows."""
     csv.field_size_limit(_LONGEST_FIELD)
     reader, header, line = csv.reader(file, delimiter=delimiter, strict=True), list[str](), 1
     try:
         for fields in reader:
-            if any(fields) and not header:
-                _check_unique(header := fields)
-            elif any(fields) and len(fields) != len(header):
+            if not "".join(fields).strip():
+                pass
+            elif not header:
+                _check_header(header := fields, line, delimiter)
+            elif len(fields) != len(header):
                 yield Entry(line, None, f"has {len(fields)} fields, but the header {header!r:.100} has {len(header)}.")
-            elif any(fields):
+            else:
                 yield Entry(line, dict(zip(header, fields, strict=True)))
             line = reader.line_num + 1
     except csv.Error as error:
         yield Entry(line, None, f"is not valid CSV with the delimiter {delimiter!r}: {error}.")
+
+
+def _check_header(names: list[str], line: int, delimiter: str) -> None:
+    if len(names) == 1 and (others := sorted(set(names[0]) & set(",;|\t"))):
+        raise ValueError(f"its header has {others[0]!r} between the names, not {delimiter!r}. Name that delimiter")
+    _check_unique(names, f"its header, on line {line},")
 
 
 def _json_entry(line: int | None, row: object) -> Entry:
@@ -63,12 +71,12 @@ def _json_entry(line: int | None, row: object) -> Entry:
 def _parse(text: str) -> Any:
     def as_dict(items: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(items)) < len(items):
-            _check_unique(name for name, _ in items)
+            _check_unique((name for name, _ in items), "an object")
         return found
 
     return json.loads(text, object_pairs_hook=as_dict)
 
 
-def _check_unique(names: Iterable[str]) -> None:
+def _check_unique(names: Iterable[str], owner: str) -> None:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"more than one column is named {repeated[0]!r}")
+        raise ValueError(f"{owner} repeats the name {repeated[0]!r}")

@@ -20,6 +20,7 @@ _DELEGATED = {
     "activation_checkpointing_enable",
     "activation_checkpointing_disable",
     "gradient_checkpointing_disable",
+    "is_activation_checkpointing",
     "is_gradient_checkpointing",
     "_no_split_modules",
 }

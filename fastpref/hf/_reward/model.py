@@ -84,13 +84,15 @@ class RewardModel(HostedModule):
             raise ValueError(
                 f"input_ids and attention_mask must both be [B, T], got {list(input_ids.shape)} and {list(mask.shape)}."
             )
+        if pack:
+            last_positions(mask)  # for its errors
+            return self._rewards(last_states(ModelHandle.of(self.backbone), _states, input_ids, mask))
         # With all padding moved to the right, no decoder can see it, whatever it makes of positions or masks.
         order = (mask == 0).argsort(dim=1, stable=True)
         mask = mask.gather(1, order)
         ends = last_positions(mask)
-        hidden = self.backbone(
-            input_ids=input_ids.gather(1, order), attention_mask=mask, use_cache=False, return_dict=True
-        ).last_hidden_state
+        inputs = {"input_ids": input_ids.gather(1, order), "attention_mask": mask, "use_cache": False}
+        hidden = self.backbone(**inputs, return_dict=True).last_hidden_state
         return self._rewards(hidden[torch.arange(len(hidden), device=hidden.device), ends.to(hidden.device)])
 
     def pair_rewards(
