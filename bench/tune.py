@@ -1,4 +1,4 @@
-"""Time candidate tiles on this GPU, and print the row that belongs in kernels/settings.py.
+"""Time candidate tiles on this GPU, and print the entry that belongs in kernels/settings.py.
 
 python bench/tune.py [--heads 0.5B 1B 8B] [--tokens 8192] [--rounds 7]
 """
@@ -21,7 +21,7 @@ from fastpref.kernels.operands import Operands
 from fastpref.kernels.scan import scan
 from fastpref.kernels.settings import Tile, Tiles, chip_of
 
-HALF = [
+NARROW = [
     *(Tile(128, 256, 64, 8, stages, group) for stages in (3, 4) for group in (8, 16, 32)),
     Tile(128, 256, 32, 8, 6),
     Tile(256, 128, 64, 8, 3, 8),
@@ -29,26 +29,33 @@ HALF = [
     Tile(128, 128, 64, 8, 5),
     Tile(128, 128, 32, 8, 4),
 ]
-SINGLE = [Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3)]
-CUDA = torch.device("cuda")
+IN_HALVES = [Tile(128, 256, 64, 8, stages, parts=2) for stages in (3, 4)]
+FLOAT32 = [Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3)]
 
 
-def time_tiles(kind: str, hidden_size: int, vocab_size: int, tokens: int, rounds: int) -> dict[Tile, float]:
+def time_tiles(
+    kind: str, hidden_size: int, vocab_size: int, tokens: int, rounds: int, device: torch.device
+) -> dict[Tile, float]:
     """Each tile that fits this chip, with its time over cuBLAS's for the same product."""
-    dtype = torch.float32 if kind == "float32" else torch.bfloat16
-    hidden = torch.randn(tokens, hidden_size, dtype=dtype, device=CUDA)
-    weight = torch.randn(vocab_size, hidden_size, dtype=dtype, device=CUDA) * 3 / hidden_size**0.5
-    operands = Operands(hidden, torch.randint(vocab_size, (tokens,), device=CUDA), weight)
-    state, e = start_state(operands, LAYOUT), hidden.new_empty(tokens, padded(vocab_size))
-    calls: dict[Tile | None, Callable[[], object]] = {None: partial(torch.mm, hidden, weight.T, out=e[:, :vocab_size])}
-    for tile in SINGLE if kind == "float32" else HALF:
-        call = partial(scan, operands, state, LAYOUT, None if kind == "summing" else e, tile, stats=False)
+    dtype = torch.float32 if kind == "small" else torch.bfloat16
+    hidden = torch.randn(tokens, hidden_size, dtype=dtype, device=device)
+    weight = torch.randn(vocab_size, hidden_size, dtype=dtype, device=device) * 3 / hidden_size**0.5
+    operands = Operands(hidden, torch.randint(vocab_size, (tokens,), device=device), weight)
+    if kind == "softcap":
+        operands = operands._replace(out_scale=30.0, tanh_scale=1 / 30)
+    state, out = start_state(operands, LAYOUT), hidden.new_zeros(tokens, padded(vocab_size))
+    calls: dict[Tile | None, Callable[[], object]] = {
+        None: partial(torch.mm, hidden, weight.T, out=out[:, :vocab_size])
+    }
+    narrow = NARROW if chip_of(device).family == "blackwell" else NARROW + IN_HALVES  # see the note in the table
+    for tile in FLOAT32 if kind == "small" else narrow:
+        call = partial(scan, operands, state, LAYOUT, None if kind == "summing" else out, tile, stats=False)
         try:
             call()
         except OutOfResources:
             continue
         calls[tile] = call
-    seconds = {tile: median(samples) for tile, samples in interleaved(calls, CUDA, rounds).items()}
+    seconds = {tile: median(samples) for tile, samples in interleaved(calls, device, rounds).items()}
     return {tile: value / seconds[None] for tile, value in seconds.items() if tile is not None}
 
 
@@ -61,18 +68,18 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("tuning needs a GPU")
 
-    best = []
+    device, best = torch.device("cuda"), []
     for kind in Tiles._fields:
-        ratios, tokens = defaultdict(list), args.tokens // 8 if kind == "float32" else args.tokens
+        ratios, tokens = defaultdict(list), args.tokens // 8 if kind == "small" else args.tokens
         for name in args.heads:
-            for tile, ratio in time_tiles(kind, *HEADS[name], tokens, args.rounds).items():
+            for tile, ratio in time_tiles(kind, *HEADS[name], tokens, args.rounds, device).items():
                 ratios[tile].append(ratio)
         ranked = sorted(ratios, key=lambda tile: geometric_mean(ratios[tile]))
         print(f"{kind + ', in G':32}", *(f"{name:>6}" for name in args.heads))
         for tile in ranked:
             print(f"  {tuple(tile)!s:30}", *(f"{ratio:6.3f}" for ratio in ratios[tile]))
-        best.append(f"Tile{tuple(ranked[0])}")
-    print(f'# {torch.cuda.get_device_name()}\n"{chip_of(CUDA).family}": Tiles({", ".join(best)}),')
+        best.append(f"    {kind}=Tile{tuple(ranked[0])},")
+    print(f'"{chip_of(device).family}": Tiles(  # {torch.cuda.get_device_name()}', *best, "),", sep="\n")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref.kernels.logits import VARYING, first_product
+from fastpref.kernels.logits import VARYING, first_product, tile_for
 from fastpref.kernels.numerics import MASKED, at_least_masked, multiply, tanh
 from fastpref.kernels.operands import Operands, StateLayout
 from fastpref.kernels.settings import chip_of
@@ -61,7 +61,7 @@ def start_state(operands: Operands, layout: StateLayout) -> Tensor:
     """A new state. A label outside this part of the head gets the raw logit 0."""
     hidden = operands.hidden
     chip, (n, hidden_size) = chip_of(hidden.device), hidden.shape
-    tile = chip.tile(hidden.dtype)
+    tile = tile_for(operands, storing=False)
     state = hidden.new_empty((n, layout.size), dtype=torch.float32)
     _label_logits[(-(-n // _BLOCK_M),)](
         hidden=hidden,

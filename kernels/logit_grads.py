@@ -8,10 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, store_tile, tiling
+from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, store_tile, tile_for, tiling
 from fastpref.kernels.numerics import LOG2E, at_least_masked
 from fastpref.kernels.operands import Operands, StateLayout
-from fastpref.kernels.settings import chip_of
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["labels", "terms"])
@@ -75,6 +74,5 @@ def logit_grads(
 
     A softcap multiplies both by 1 − raw². The padding columns of `out` receive arbitrary values.
     """
-    tile = chip_of(out.device).tile(out.dtype, storing=True, softcap=operands.tanh_scale is not None)
-    grid, shared = tiling(operands, out, tile)
+    grid, shared = tiling(operands, out, tile_for(operands, storing=True))
     _logit_grads[grid](**shared, state=state, terms=terms, STATE=layout, ENTROPY=entropy)

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastpref.kernels.numerics import multiply, narrow, tanh
 from fastpref.kernels.operands import Operands
-from fastpref.kernels.settings import Tile, chip_of
+from fastpref.kernels.settings import TABLE, Tile, chip_of
 
 VARYING = ("n", "vocab_size", "start")
 """Arguments that change with the token count. Triton must not compile a variant for each of their divisibilities."""
@@ -99,6 +99,16 @@ def store_tile(
         rows = (row + tl.arange(0, values.shape[0]))[:, None]
         columns = (column + tl.arange(0, values.shape[1]))[None, :]
         tl.store(out + rows.to(tl.int64) * out_stride + columns, narrow(values, out.dtype.element_ty), rows < n)
+
+
+def tile_for(operands: Operands, *, storing: bool, stats: bool = False) -> Tile:
+    tiles = TABLE[chip_of(operands.hidden.device).family]
+    # Unaligned operands are loaded an element at a time, and a large tile's addresses would not fit in registers.
+    if operands.hidden.element_size() == 4 or not (is_aligned(operands.hidden) and is_aligned(operands.weight)):
+        return tiles.small
+    if operands.tanh_scale is not None:
+        return tiles.softcap
+    return tiles.storing if storing or stats else tiles.summing
 
 
 def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[int], dict[str, Any]]:

@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
     summing: Tile  # only the log-sum-exp
     storing: Tile  # staging the output leaves less shared memory for the pipeline; also used with statistics
     softcap: Tile  # keeps each raw logit beside its exponential, and so needs the most registers
-    float32: Tile
+    small: Tile  # for float32, and for operands that are not aligned
 
 
 TABLE = {
@@ -39,37 +39,37 @@ TABLE = {
         summing=Tile(128, 256, 64, warps=8, stages=4),
         storing=Tile(128, 256, 64, warps=8, stages=3),
         softcap=Tile(128, 256, 64, warps=8, stages=3, parts=2),
-        float32=Tile(128, 64, 32, warps=8, stages=3),
+        small=Tile(128, 64, 32, warps=8, stages=3),
     ),
     "blackwell": Tiles(  # Triton 3.9 fails to compile parts=2 with a bias for this chip
         summing=Tile(128, 256, 64, warps=8, stages=3),
         storing=Tile(128, 128, 64, warps=8, stages=4),
         softcap=Tile(128, 128, 64, warps=8, stages=4),
-        float32=Tile(128, 64, 32, warps=8, stages=3),
+        small=Tile(128, 64, 32, warps=8, stages=3),
     ),
     "ampere": Tiles(
         summing=Tile(128, 256, 64, warps=8, stages=3),
         storing=Tile(128, 128, 64, warps=8, stages=3),
         softcap=Tile(128, 128, 64, warps=8, stages=3),
-        float32=Tile(128, 64, 32, warps=8, stages=3),
+        small=Tile(128, 64, 32, warps=8, stages=3),
     ),
     "99 KiB": Tiles(
         summing=Tile(128, 128, 64, warps=8, stages=3),
         storing=Tile(128, 128, 32, warps=8, stages=4),
         softcap=Tile(128, 128, 32, warps=8, stages=4),
-        float32=Tile(64, 64, 32, warps=4, stages=3),
+        small=Tile(64, 64, 32, warps=4, stages=3),
     ),
     "amd": Tiles(
         summing=Tile(128, 128, 64, warps=8, stages=2),
         storing=Tile(128, 128, 32, warps=8, stages=2),
         softcap=Tile(128, 128, 32, warps=8, stages=2),
-        float32=Tile(64, 64, 32, warps=4, stages=2),
+        small=Tile(64, 64, 32, warps=4, stages=2),
     ),
     "interpreter": Tiles(
         summing=Tile(32, 256, 32, warps=1, stages=1, group=2),
         storing=Tile(32, 128, 32, warps=1, stages=1, group=2),
         softcap=Tile(32, 256, 32, warps=1, stages=1, group=2, parts=2),
-        float32=Tile(32, 128, 32, warps=1, stages=1, group=2),
+        small=Tile(32, 128, 32, warps=1, stages=1, group=2),
     ),
 }
 
@@ -87,12 +87,6 @@ class Chip(NamedTuple):
     def precision(self) -> str:
         """Three TF32 products recover float32 accuracy on NVIDIA's tensor cores. 16-bit inputs ignore this."""
         return "tf32x3" if self.is_nvidia else "ieee"
-
-    def tile(self, dtype: torch.dtype, *, storing: bool = False, stats: bool = False, softcap: bool = False) -> Tile:
-        tiles = TABLE[self.family]
-        if dtype == torch.float32:
-            return tiles.float32
-        return tiles.softcap if softcap else tiles.storing if storing or stats else tiles.summing
 
 
 def describe(backend: str, architecture: int | str, multiprocessors: int) -> Chip:

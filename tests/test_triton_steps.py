@@ -13,7 +13,7 @@ from fastpref._engine.backends import torch_backend
 from fastpref._engine.head import Head, padded
 from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import Results
-from tests.helpers import assert_values
+from tests.helpers import assert_matches, assert_values, problem
 
 triton_backend = pytest.importorskip("fastpref._engine.backends.triton_backend")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -98,6 +98,21 @@ def test_sparse_products(dtype, out_dtype, width, add):
     triton_backend.sparse_multiply_into(out, offsets, index, values, dense, add=add)
     torch_backend.sparse_multiply_into(expected, offsets, index, values, dense, add=add)
     assert_close(out, expected)
+
+
+@pytest.mark.parametrize("vocab_size", [300, 500])  # the last half is empty, or ragged
+@pytest.mark.parametrize("names", [["logprobs"], ["logprobs", "entropy"]])  # stored, or recomputed
+def test_a_softcap_tile_in_two_halves(vocab_size, names):
+    hidden, weight, labels = problem(9, vocabulary=vocab_size, dtype=torch.bfloat16, device=DEVICE)
+    bias, labels[0] = normal(vocab_size, dtype=torch.bfloat16), vocab_size - 1
+    with torch.no_grad():
+        hidden[1] *= 30  # moves its shift
+
+    def scores(library, hidden, weight, **options):
+        found = library.token_stats(hidden, weight, labels, bias=bias.to(hidden.dtype), softcap=30.0, **options)
+        return torch.stack([getattr(found, name) for name in names])
+
+    assert_matches(partial(scores, fastpref, backend="triton"), partial(scores, fastpref.reference), hidden, weight)
 
 
 def test_a_banned_label_leaves_the_state_finite():

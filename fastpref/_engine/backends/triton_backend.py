@@ -15,10 +15,9 @@ from fastpref.kernels import gather_logits as gather_kernel
 from fastpref.kernels import label_logits, merge, token_values
 from fastpref.kernels import logit_grads as grads_kernel
 from fastpref.kernels import scan as scan_kernel
-from fastpref.kernels.logits import is_aligned
+from fastpref.kernels.logits import is_aligned, tile_for
 from fastpref.kernels.operands import Operands, StateLayout
 from fastpref.kernels.scale_rows import scale_rows
-from fastpref.kernels.settings import chip_of
 from fastpref.kernels.sparse_multiply import sparse_multiply_into
 
 __all__ = [
@@ -62,8 +61,7 @@ def scan(
     stored: Tensor | None = None,
     summed: Tensor | None = None,
 ) -> None:
-    chip, capped = chip_of(state.device), head.softcap is not None
-    tile = chip.tile(rows.hidden.dtype, storing=stored is not None, stats=stats, softcap=capped)
+    tile = tile_for(_operands(head, rows), storing=stored is not None, stats=stats)
     row_bytes = 4 * math.prod(scan_kernel.partials_shape(head.vocab_size, 1, tile, stats=stats))
     blocks = cut_evenly(rows.n, max(min(scratch_bytes, _MOST_PARTIALS) // row_bytes, tile.block_m))
     for block in blocks:
