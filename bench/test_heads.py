@@ -13,7 +13,9 @@ from fastpref._tools.environment import describe
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZE = (*HEADS["1B"], 8192, "bfloat16") if DEVICE.type == "cuda" else (*HEADS["135M"], 1024, "float32")
 CONTENDERS = {"fastpref": functools.partial(ours, "auto"), **PEERS}
-WORKS = {job: Work(job, *SIZE) for job in JOBS} | {"dpo-256MiB": Work("dpo", *SIZE, workspace_mib=256)}
+WORKS = {job: Work(job, *SIZE, ids=kind.ids) for job, kind in JOBS.items()} | {
+    "dpo-256MiB": Work("dpo", *SIZE, workspace_mib=256)
+}
 
 
 @functools.lru_cache(maxsize=1)

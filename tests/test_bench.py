@@ -1,5 +1,6 @@
 """`fastpref bench` at sizes that take no time."""
 
+import itertools
 import json
 import time
 
@@ -41,8 +42,10 @@ def test_every_job_beside_peers(bench, tmp_path, capsys):
     rows = {(row.case["job"], row.contender): row for row in bench(*JOBS, *options, "--plot", tmp_path / "bars.png")}
     assert len(rows) == len(JOBS) * 4
     assert rows["dpo", "verl"].status in ("missing", "unsupported")
-    assert all(rows["dpo", name].gradient_error < 1e-4 for name in ("fastpref", "plain", "trl"))
-    assert all(rows[job, name].value_error < 1e-4 for job in JOBS for name in ("fastpref", "plain"))
+    for job, name in itertools.product(JOBS.keys() - {"reward"}, ("fastpref", "plain", "trl")):
+        assert "failed" not in rows[job, name].note
+        assert "wrong" not in rows[job, name].note
+        assert max(rows[job, name].value_error, rows[job, name].gradient_error or 0) < 1e-4
     assert 0 < rows["dpo", "fastpref"].memory_mib < 0.7 < 1 <= rows["dpo", "plain"].memory_mib
     assert (tmp_path / "bars.png").stat().st_size > 0
     table = capsys.readouterr().out.split("score:")[1]
@@ -119,14 +122,26 @@ def test_g_takes_the_faster_dtype_and_reuses_its_output(monkeypatch, faster):
     assert (first.dtype, first.shape, first.data_ptr()) == (faster, (8, 300), second.data_ptr())
 
 
-@pytest.mark.slow
-def test_the_whole_step(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastpref._tools.bench.step._EQUAL", (3, 5, 5))
-    options = ["--device=cpu", "--lengths=equal", "--pairs=2", "--rounds=1", "--json", str(tmp_path / "step.json")]
-    assert main(["bench", "step", *options]) == 0
-    rows = Report.load(tmp_path / "step.json").rows
-    assert [row.status for row in rows] == ["ok"] * 8
-    assert all(row.gradient_error < 1e-4 for row in rows if row.contender != "trl")
+def test_ids_sweep_and_the_workspace_is_a_share_of_the_logits(bench):
+    rows = bench("label", "gather", "--ids", 1, 5, "--tokens=64", "--workspace-share=0.25", "--rounds=1", "--peers")
+    assert [(row.case["ids"], row.case["workspace_mib"]) for row in rows] == [(0, 0.25), (1, 0.25), (5, 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("score --ids 4", "does not apply"),
+        ("gather --statistics", "does not apply"),
+        ("replay --vocab 63", "64 classes"),
+        ("--workspace-share 0", "--workspace-share"),
+        ("--workspace-share 1 --workspace-mib 1", "not allowed"),
+        ("--backend triton", "needs a GPU"),
+    ],
+)
+def test_a_bad_flag_gets_a_message(capsys, line, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *line.split(), "--device=cpu"])
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

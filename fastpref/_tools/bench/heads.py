@@ -16,7 +16,7 @@ import torch
 
 from fastpref._engine.workspace import MIB
 from fastpref._tools.bench import jobs, measure, yardstick
-from fastpref._tools.bench.peers import FULL_LOGITS, Contender, Unsupported
+from fastpref._tools.bench.peers import FULL_LOGITS, Contender
 from fastpref._tools.bench.results import Row, failure
 from fastpref._tools.bench.work import JOBS, Batch, Work, make_batch
 
@@ -81,7 +81,7 @@ def enter(
         return Entry(replace(row, status="out of memory"))
     try:
         ways = contender(work, device)
-    except Unsupported as reason:
+    except jobs.Unsupported as reason:
         return Entry(replace(row, status="unsupported", note=str(reason)))
     except Exception as error:
         return _failed(row, error)

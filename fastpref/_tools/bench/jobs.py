@@ -1,6 +1,7 @@
 """Each head job, through fastpref and through any other source of log-probs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,16 +11,32 @@ from torch.utils.checkpoint import checkpoint
 import fastpref
 from fastpref._tools.bench.work import IGNORED, Batch, Work
 
-Job = Callable[[Batch], Tensor]
-"""Gives the token log-probs for `score`, and the loss otherwise."""
 
-Scorer = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
-"""From `[N, H]` hidden states, the weight and `[N]` labels to log-probs and, if the flag is set, the entropy."""
+class Tokens(NamedTuple):
+    """What a scorer is asked. No label is ignored."""
+
+    hidden: Tensor  # [N, H]
+    weight: Tensor
+    labels: Tensor  # [N]
+    entropy: bool = False
+    ids: Tensor | None = None  # [N, K], to score in place of the labels
+    support: Tensor | None = None  # [N, K], to normalise over
 
 
 class Answer(NamedTuple):
     value: Tensor
     gradients: tuple[Tensor, ...]
+
+
+class Unsupported(Exception):
+    """A contender does not offer this job, or not on this device."""
+
+
+Job = Callable[[Batch], Tensor]
+"""Gives the token log-probs for `score`, and the loss otherwise."""
+
+Scores = tuple[Tensor, Tensor | None]
+"""Log-probs, and the entropy if it was asked for."""
 
 
 def run(job: Job, batch: Batch) -> Answer:
@@ -31,75 +48,105 @@ def fused(work: Work, backend: str = "auto") -> Job:
     options: dict[str, Any] = {"softcap": work.softcap, "workspace_mib": work.workspace_mib, "backend": backend}
 
     def job(batch: Batch) -> Tensor:
-        inputs = batch[:3]
+        inputs, loss = batch[:3], partial(_loss, work, batch)
         if work.job == "reward":
             rewards = fastpref.last_token_rewards(batch.hidden, batch.weight, batch.labels != IGNORED)
             return fastpref.margin_ranking_loss(*rewards.chunk(2)).loss
-        if work.job == "rlpr":
+        if work.is_rlpr:
             return fastpref.linear_rlpr_loss(*inputs, batch.old_logprobs, batch.advantages, **options).loss
-        if work.job == "score":
-            if work.statistics:
-                return fastpref.token_stats(*inputs, **options).logprobs
-            return fastpref.token_logprobs(*inputs, **options)
-        if work.statistics:
+        if work.job in ("gspo", "sft"):
+            return fastpref.linear_loss(*inputs, loss, entropy=work.statistics, **options).loss
+        if work.job == "gather":
+            return loss(fastpref.gather_logprobs(batch.hidden, batch.weight, batch.ids, **options))
+        if work.is_dpo and not work.statistics:
+            ref_hidden, ref_weight = batch.ref_hidden, batch.ref_weight
+            return fastpref.linear_dpo_loss(*inputs, ref_hidden=ref_hidden, ref_weight=ref_weight, **options).loss
+        own: dict[str, Any] = options | ({"support": batch.ids} if work.job == "replay" else {})
+        logprobs = (
+            fastpref.token_stats(*inputs, **own)[0] if work.statistics else fastpref.token_logprobs(*inputs, **own)
+        )
+        if work.is_dpo:
             ref = fastpref.sequence_logprobs(batch.ref_hidden, batch.ref_weight, batch.labels, **options)
-            return _dpo(fastpref.token_stats(*inputs, **options).logprobs.sum(1), ref)
-        return fastpref.linear_dpo_loss(
-            *inputs, ref_hidden=batch.ref_hidden, ref_weight=batch.ref_weight, **options
-        ).loss
+            return dpo(logprobs.sum(1), ref)
+        return loss(logprobs)
 
     return job
 
 
-def composed(work: Work, scorer: Scorer) -> Job:
+def composed(work: Work, scorer: Callable[[Tokens], Scores]) -> Job:
     """The job on another library's log-probs. It too is spared the ignored rows."""
 
     def job(batch: Batch) -> Tensor:
         if work.job == "reward":
             return _reward_loss(batch)
-        labels, index = batch.labels.flatten(), None
-        if work.rows * work.length > work.tokens:
-            index = (labels != IGNORED).nonzero()[:, 0]
+        size, index = batch.labels.numel(), None
+        if size > work.tokens:
+            index = (batch.labels.flatten() != IGNORED).nonzero()[:, 0]
+
+        def scored(values: Tensor) -> Tensor:
+            return values.flatten(0, 1) if index is None else values.flatten(0, 1)[index]
 
         def score(hidden: Tensor, weight: Tensor, entropy: bool) -> list[Tensor]:
-            hidden = hidden.flatten(0, 1)
-            rows = (hidden, weight, labels) if index is None else (hidden[index], weight, labels[index])
-            found = [values for values in scorer(*rows, entropy) if values is not None]
+            ids = {"ids" if work.job == "gather" else "support": scored(batch.ids)} if work.ids else {}
+            tokens = Tokens(scored(hidden), weight, scored(batch.labels), entropy, **ids)
+            found = [values for values in scorer(tokens) if values is not None]
             if index is not None:
-                found = [values.new_zeros(labels.shape).index_copy(0, index, values) for values in found]
-            return [values.view(batch.labels.shape) for values in found]
+                found = [values.new_zeros(size, *values.shape[1:]).index_copy(0, index, values) for values in found]
+            return [values.unflatten(0, batch.labels.shape) for values in found]
 
-        if work.job == "rlpr":
-            logprobs, entropy = score(batch.hidden, batch.weight, True)
-            mask = batch.labels != IGNORED
-            return fastpref.rlpr_loss(logprobs, batch.old_logprobs, batch.advantages, mask, entropy=entropy).loss
-        if work.job == "score":
-            return score(batch.hidden, batch.weight, work.statistics)[0]
-        ref = score(batch.ref_hidden, batch.ref_weight, False)[0].sum(1)
-        return _dpo(score(batch.hidden, batch.weight, work.statistics)[0].sum(1), ref)
+        if work.is_dpo:
+            ref = score(batch.ref_hidden, batch.ref_weight, False)[0].sum(1)
+            return dpo(score(batch.hidden, batch.weight, work.statistics)[0].sum(1), ref)
+        return _loss(work, batch, *score(batch.hidden, batch.weight, "entropy" in work.needs))
 
     return job
+
+
+def full_logits(softcap: float | None, tokens: Tokens) -> Scores:
+    """The scorer of plain PyTorch."""
+    logits = tokens.hidden @ tokens.weight.T
+    if softcap:
+        logits = softcap * (logits / softcap).tanh()
+    log_p = logits.log_softmax(-1, dtype=torch.float32)
+    logprobs = log_p.gather(1, tokens.labels[:, None])[:, 0] if tokens.ids is None else log_p.gather(1, tokens.ids)
+    if tokens.support is not None:
+        logprobs = logprobs - log_p.gather(1, tokens.support).logsumexp(1)
+    return logprobs, -(log_p.exp() * log_p).sum(1) if tokens.entropy else None
 
 
 def truth(work: Work, batch: Batch) -> Answer:
     """The answer from full float32 logits, a block of tokens at a time."""
 
-    def block(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        if work.job == "rlpr":
-            return torch.stack(fastpref.reference.token_stats(hidden, weight, labels, softcap=work.softcap)[:2])
-        return fastpref.reference.token_logprobs(hidden, weight, labels, softcap=work.softcap)[None]
+    def block(tokens: Tokens, rows: slice) -> Scores:
+        own = [x[rows] if isinstance(x, Tensor) and x is not tokens.weight else x for x in tokens]
+        return full_logits(work.softcap, Tokens._make(own))
 
-    def scorer(hidden: Tensor, weight: Tensor, labels: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
-        blocks = zip(hidden.split(512), labels.split(512), strict=True)
-        found = torch.cat([checkpoint(block, h, weight, y, use_reentrant=False) for h, y in blocks], 1)
-        return found[0], found[-1]
+    def scorer(tokens: Tokens) -> Scores:
+        blocks = [slice(first, first + 512) for first in range(0, len(tokens.labels), 512)]
+        logprobs, entropy = zip(*(checkpoint(block, tokens, rows, use_reentrant=False) for rows in blocks), strict=True)
+        return torch.cat(logprobs), torch.cat(entropy) if tokens.entropy else None
 
     wide = [x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in batch]
     return run(composed(work, scorer), Batch(*wide))
 
 
-def _dpo(policy: Tensor, ref: Tensor) -> Tensor:
+def dpo(policy: Tensor, ref: Tensor) -> Tensor:
     return fastpref.dpo_loss(*policy.chunk(2), *ref.chunk(2)).loss
+
+
+def _loss(work: Work, batch: Batch, logprobs: Tensor, entropy: Tensor | None = None) -> Tensor:
+    """The job's value from the policy's scores, which are 0 at ignored positions."""
+    if work.job == "score":
+        return logprobs
+    if work.is_rlpr:
+        mask = batch.labels != IGNORED
+        return fastpref.rlpr_loss(logprobs, batch.old_logprobs, batch.advantages, mask, entropy=entropy).loss
+    if work.job == "gspo":  # the clip is wide, so that no contender's rounding drops a sequence
+        ratio = ((logprobs - batch.old_logprobs).sum(1) / (batch.labels != IGNORED).sum(1)).exp()
+        return -torch.minimum(ratio * batch.advantages, ratio.clamp(0.8, 1.2) * batch.advantages).mean()
+    if work.job == "sft":
+        return -logprobs.sum() / work.tokens
+    return -(logprobs * (batch.teacher if work.job == "gather" else batch.advantages[:, None])).sum() / work.tokens
 
 
 def _reward_loss(batch: Batch) -> Tensor:

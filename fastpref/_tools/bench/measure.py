@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Mapping
 from itertools import accumulate
 from typing import Any, TypeVar
 
-import psutil
 import torch
 
 Key = TypeVar("Key", bound=Hashable)
@@ -82,4 +81,8 @@ def _profiler(*, memory: bool) -> Any:
 
 
 def free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    import psutil  # here, so that bench/gpu.sh runs from a checkout without it
+
+    return psutil.virtual_memory().available

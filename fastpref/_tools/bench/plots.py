@@ -13,6 +13,7 @@ _OURS = "#d6481c"
 _COLOURS = {
     "fastpref torch": "C1",
     "quack": "C6",
+    "liger-cute": "indigo",
     "plain": "0.55",
     "compile": "C0",
     "trl": "C2",

@@ -12,8 +12,9 @@ from fastpref import reference
 
 class JobKind(NamedTuple):
     summary: str
-    matmuls: int  # the fewest products with the whole head that it can be done in
+    matmuls: int  # the fewest that a method with full logits needs
     gradients: int  # none; the hidden states'; or also the weight's
+    ids: int = 0  # for each token, by default
 
 
 HEADS = {  # H and V
@@ -28,6 +29,12 @@ JOBS = {
     "dpo-frozen": JobKind("reference, policy and hidden gradient", 3, 1),
     "dpo": JobKind("the same, and the weight gradient", 4, 2),
     "rlpr": JobKind("RLPR's loss with its entropy bonus, and both gradients", 3, 2),
+    "rlpr-frozen": JobKind("the same, and only the hidden gradient", 2, 1),
+    "gspo": JobKind("GSPO through linear_loss, and both gradients", 3, 2),
+    "sft": JobKind("the mean cross-entropy, and both gradients", 3, 2),
+    "label": JobKind("a weighted sum of token_logprobs, and both gradients", 3, 2),
+    "gather": JobKind("the same of the top 32 ids a token, as in distillation", 3, 2, ids=32),
+    "replay": JobKind("the same of the label, normalised over the top 64 ids", 3, 2, ids=64),
     "reward": JobKind("the scalar head and the margin loss, and both gradients", 1, 2),
 }
 IGNORED = -100
@@ -47,6 +54,27 @@ class Work:
     statistics: bool = False
     softcap: float | None = None
     workspace_mib: float = 640
+    ids: int = 0  # for each token, in the gather and replay jobs
+
+    @property
+    def is_dpo(self) -> bool:
+        return self.job in ("dpo", "dpo-frozen")
+
+    @property
+    def is_rlpr(self) -> bool:
+        return self.job in ("rlpr", "rlpr-frozen")
+
+    @property
+    def needs(self) -> list[str]:
+        """What a contender must offer beyond a label's log-prob."""
+        needs = {
+            "reward head": self.job == "reward",
+            "softcap": self.softcap,
+            "entropy": self.statistics or self.is_rlpr,
+            "ids": self.job == "gather",
+            "support": self.job == "replay",
+        }
+        return [name for name, needed in needs.items() if needed]
 
     @property
     def rows(self) -> int:
@@ -66,6 +94,7 @@ class Work:
     def title(self) -> str:
         extras = [
             f"{self.scored:.0%} scored" if self.scored < 1 else "",
+            f"{self.ids} ids" if self.ids else "",
             "statistics" if self.statistics else "",
             f"softcap {self.softcap:g}" if self.softcap else "",
             f"workspace {self.workspace_mib:g} MiB" if self.workspace_mib != Work.workspace_mib else "",
@@ -76,7 +105,11 @@ class Work:
     @property
     def least_bytes(self) -> int:
         """For the inputs and the float32 answer that results are checked against."""
-        return 20 * self.hidden_size * (self.vocab_size + self.rows * self.length) + 16 * _CHUNK * self.vocab_size
+        positions = self.rows * self.length
+        return (
+            20 * (self.hidden_size * (self.vocab_size + positions) + self.ids * positions)
+            + 16 * _CHUNK * self.vocab_size
+        )
 
 
 class Batch(NamedTuple):
@@ -86,7 +119,9 @@ class Batch(NamedTuple):
     ref_hidden: Tensor
     ref_weight: Tensor
     old_logprobs: Tensor
-    advantages: Tensor
+    advantages: Tensor  # [rows]
+    ids: Tensor  # [rows, length, K]: each token's likeliest, or −1 where it is ignored
+    teacher: Tensor  # probabilities over them
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -94,9 +129,9 @@ class Batch(NamedTuple):
 
     def narrowed(self, vocab_size: int) -> "Batch":
         """The same tokens under the first rows of the head."""
-        labels = self.labels.where(self.labels == IGNORED, self.labels % vocab_size)
+        labels, ids = (x.where(x < 0, x % vocab_size) for x in (self.labels, self.ids))
         weight = self.weight[:vocab_size].detach().requires_grad_(self.weight.requires_grad)
-        return self._replace(weight=weight, labels=labels, ref_weight=self.ref_weight[:vocab_size])
+        return self._replace(weight=weight, labels=labels, ids=ids, ref_weight=self.ref_weight[:vocab_size])
 
 
 def make_batch(work: Work, device: torch.device) -> Batch:
@@ -111,16 +146,26 @@ def make_batch(work: Work, device: torch.device) -> Batch:
     counts = (torch.arange(work.rows, device=device) + work.tokens) // work.rows
     scored = torch.arange(work.length, device=device) < counts[:, None]
     labels, old_logprobs = torch.full(shape, IGNORED, device=device), torch.zeros(shape, device=device)
-    sampled, logprobs, wide = [], [], weight.float()
-    for chunk in hidden[scored].split(_CHUNK):
-        log_p = reference.logits(chunk, wide, softcap=work.softcap).log_softmax(-1)
-        draws = torch.rand(len(chunk), 1, **seeded)  # one a token, where `multinomial` takes one a logit
-        sampled.append(torch.searchsorted(log_p.exp().cumsum_(1), draws).clamp_(max=len(weight) - 1))
-        logprobs.append(log_p.gather(1, sampled[-1]))
-    labels[scored], old_logprobs[scored] = torch.cat(sampled)[:, 0], torch.cat(logprobs)[:, 0]
+    ids, teacher = torch.full((*shape, work.ids), -1, device=device), torch.zeros(*shape, work.ids, device=device)
+    wide = weight.float()
+    samples = [_sample(work, chunk, wide, seeded) for chunk in hidden[scored].split(_CHUNK)]
+    for out, parts in zip((labels, old_logprobs, ids, teacher), zip(*samples, strict=True), strict=True):
+        out[scored] = torch.cat(parts)
 
     ref_hidden = hidden + 0.02 * torch.randn(hidden.shape, dtype=dtype, **seeded)
-    batch = Batch(hidden, weight, labels, ref_hidden, weight.clone(), old_logprobs, torch.randn(work.rows, **seeded))
+    advantages = torch.randn(work.rows, **seeded)
+    batch = Batch(hidden, weight, labels, ref_hidden, weight.clone(), old_logprobs, advantages, ids, teacher)
     hidden.requires_grad_(JOBS[work.job].gradients > 0)
     weight.requires_grad_(JOBS[work.job].gradients > 1)
     return batch
+
+
+def _sample(work: Work, hidden: Tensor, weight: Tensor, seeded: dict[str, Any]) -> tuple[Tensor, ...]:
+    """Labels and their log-probs; the likeliest ids and a teacher's probabilities. A label is among its ids, if any."""
+    log_p = reference.logits(hidden, weight, softcap=work.softcap).log_softmax(-1)
+    top, ids = log_p.topk(work.ids)
+    sums = (top if work.ids else log_p).softmax(1).cumsum_(1)
+    draws = torch.rand(len(hidden), 1, **seeded)  # one a token, where `multinomial` takes one a logit
+    picks = torch.searchsorted(sums, draws).clamp_(max=sums.shape[1] - 1)
+    labels = ids.gather(1, picks) if work.ids else picks
+    return labels[:, 0], log_p.gather(1, labels)[:, 0], ids, (top + torch.randn(top.shape, **seeded)).softmax(1)

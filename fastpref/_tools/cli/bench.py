@@ -24,7 +24,7 @@ from fastpref._tools.verify.cases import DTYPES
 
 Case = Callable[[Callable[[str], object]], list[Row]]
 _WORK_FLAGS = ("scored", "statistics", "softcap", "workspace_mib")
-_HEAD_FLAGS = ("head", "hidden", "vocab", "tokens", *_WORK_FLAGS, "backend", "peers")
+_HEAD_FLAGS = ("head", "hidden", "vocab", "tokens", "ids", "workspace_share", *_WORK_FLAGS, "backend", "peers")
 _STEP_FLAGS = ("model", "training", "lengths", "pairs")
 
 
@@ -60,7 +60,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     head.add_argument("--scored", type=float, metavar="SHARE", help="pad, so that this share of positions is scored")
     head.add_argument("--statistics", action="store_true", default=None, help="also compute the entropy, for logging")
     head.add_argument("--softcap", type=float, help="cap the logits, as Gemma 2 does with 30")
-    head.add_argument("--workspace-mib", type=float, metavar="MIB", help="fastpref's (default: 640)")
+    head.add_argument("--ids", nargs="+", type=count, metavar="K", help="a token, for gather and replay")
+    workspace = head.add_mutually_exclusive_group()
+    workspace.add_argument("--workspace-mib", type=float, metavar="MIB", help="fastpref's (default: 640)")
+    workspace.add_argument("--workspace-share", type=float, metavar="SHARE", help="the same, as a share of the logits")
     head.add_argument("--backend", nargs="+", choices=backends.NAMES, help="fastpref's, side by side (default: auto)")
     head.add_argument("--peers", nargs="*", choices=PEERS, help="default: all")
 
@@ -133,14 +136,22 @@ def _head_cases(args: argparse.Namespace, jobs: list[str]) -> list[Case]:
     check_number("--scored", options.get("scored", 1), least=0.001, most=1)
     check_number("--softcap", options.get("softcap", 1), above=0)
     check_number("--workspace-mib", options.get("workspace_mib", 1), above=0)
+    check_number("--workspace-share", 1 if args.workspace_share is None else args.workspace_share, above=0)
+    if args.ids and not any(JOBS[job].ids for job in jobs):
+        raise ValueError(f"--ids does not apply to {', '.join(jobs)}")
+    if args.statistics and "gather" in jobs:
+        raise ValueError("--statistics does not apply to gather")
     contenders, dtypes = _contenders(args), args.dtype or (["bfloat16"] if on_gpu else ["bfloat16", "float32"])
     cases: list[Case] = []
     for head, dtype, job in product(args.head or ["1B" if on_gpu else "135M"], dtypes, jobs):
-        for vocab_size, tokens in product(args.vocab or HEADS[head][1:], args.tokens or [8192 if on_gpu else 1024]):
-            work = Work(job, args.hidden or HEADS[head][0], vocab_size, tokens, dtype, **options)
-            if tokens < work.rows or vocab_size < 2:
+        sizes = args.vocab or HEADS[head][1:], args.tokens or [8192 if on_gpu else 1024]
+        for vocab_size, tokens, ids in product(*sizes, args.ids if args.ids and JOBS[job].ids else [JOBS[job].ids]):
+            if args.workspace_share:
+                options["workspace_mib"] = args.workspace_share * tokens * vocab_size * DTYPES[dtype].itemsize / 2**20
+            work = Work(job, args.hidden or HEADS[head][0], vocab_size, tokens, dtype, ids=ids, **options)
+            if tokens < work.rows or vocab_size < max(ids, 2):
                 raise ValueError(
-                    f"a job needs at least {work.rows} tokens and 2 classes, got {tokens} and {vocab_size}"
+                    f"{job} needs at least {work.rows} tokens and {max(ids, 2)} classes, got {tokens} and {vocab_size}"
                 )
             _check_room(work.title, work.least_bytes, args)
             cases.append(partial(heads.compare, work, contenders, args.device, args.rounds))
