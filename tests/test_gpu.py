@@ -1,6 +1,7 @@
 """What only a GPU can show: real head sizes, waits for the device, and compilations."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,12 @@ from tests.helpers import assert_gradient, assert_passed, assert_values, problem
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
+
+
+@pytest.fixture(autouse=True)
+def _return_memory():
+    yield
+    torch.cuda.empty_cache()  # bench/gpu.sh runs these tests in several processes at once
 
 
 def exact_logprobs(batch, **options):
@@ -39,6 +46,11 @@ def test_tokens_and_sums_at_real_sizes(head, softcap):
         Work("dpo", *HEADS["1B"], 8192, workspace_mib=256),
         Work("dpo", *HEADS["1B"], 8192, statistics=True, softcap=30.0),
         Work("dpo", *HEADS["8B"], 4000, scored=0.28),
+        Work("dpo", 768, 50_257, 8192),  # GPT-2's odd vocabulary
+        Work("rlpr-frozen", *HEADS["1B"], 8192),
+        Work("gspo", *HEADS["1B"], 8192),
+        Work("gather", *HEADS["1B"], 8192, ids=32),
+        Work("replay", *HEADS["1B"], 8192, ids=64),
         Work("rlpr", *HEADS["0.5B"], 16_384),  # more than 2^31 logits
         Work("dpo", *HEADS["0.5B"], 16_384, workspace_mib=6000),  # and all of them kept
     ],
@@ -55,8 +67,29 @@ def test_gradients_at_real_sizes(work):
 
 @pytest.mark.parametrize("schedule", cases.SCHEDULES)
 @pytest.mark.parametrize("dtype", cases.DTYPES.values())
-def test_many_tiles(schedule, dtype):
-    assert_passed(cases.check(cases.GPU_PROBLEMS["tiled"], schedule, "triton", dtype, CUDA))
+@pytest.mark.parametrize("name", cases.GPU_PROBLEMS)
+def test_many_tiles(name, schedule, dtype):
+    assert_passed(cases.check(cases.GPU_PROBLEMS[name], schedule, "triton", dtype, CUDA))
+
+
+@pytest.mark.parametrize(
+    ("flag", "dtype"),
+    [
+        ("allow_fp16_accumulation", torch.float16),
+        ("allow_fp16_reduced_precision_reduction", torch.float16),
+        ("allow_bf16_reduced_precision_reduction", torch.bfloat16),
+    ],
+)
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_flags_that_allow_16_bit_sums_change_nothing(request, backend, flag, dtype):
+    flags, found = torch.backends.cuda.matmul, []
+    request.addfinalizer(partial(setattr, flags, flag, getattr(flags, flag)))
+    inputs = problem(8192, depth=64, vocabulary=256, dtype=dtype, device=CUDA)  # a shape that invites split-K
+    for allowed in (False, True):
+        setattr(flags, flag, allowed)
+        logprobs = fastpref.token_logprobs(*inputs, backend=backend)
+        found.append([logprobs, *torch.autograd.grad(logprobs.sum(), inputs[:2])])
+    assert all(map(torch.equal, *found))
 
 
 @pytest.mark.parametrize("family", ["ampere", "99 KiB"])
@@ -69,7 +102,7 @@ def test_the_pointer_path_with_older_chips_tiles(monkeypatch, family, schedule):
     monkeypatch.setattr(settings, "describe", lambda backend, architecture, count: settings.Chip(family, count, False))
     settings.chip_of.cache_clear()
     try:
-        assert_passed(cases.check(cases.GPU_PROBLEMS["tiled"], schedule, "triton", torch.bfloat16, CUDA))
+        assert_passed(cases.check(cases.GPU_PROBLEMS["aligned"], schedule, "triton", torch.bfloat16, CUDA))
     finally:
         settings.chip_of.cache_clear()
 
@@ -87,6 +120,7 @@ def waits(call):
 
 @pytest.mark.parametrize("workspace_mib", [1, 640])
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_at_most_one_wait_a_call(backend, workspace_mib, frozen):
     hidden, weight, labels = problem(8, 64, vocabulary=4096, dtype=torch.bfloat16, device=CUDA, ignored=0.3)
     inputs, options = (
