@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from fastpref import hf
 from fastpref.hf._reward import saving
+from tests import families
 from tests.helpers import ROOT, assert_gradient, assert_values
 from tests.models import COMMON, tiny
 
@@ -180,6 +181,18 @@ def test_a_language_model_that_is_its_own_base_model(tmp_path, make):
     model.save_pretrained(tmp_path)
     for each in (model, hf.RewardModel.from_pretrained(tmp_path)):
         assert_values(each(IDS), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["bart", "big_bird", "falcon_h1", "reformer", "roberta", "trocr"])
+def test_families_whose_decoder_is_not_auto_model_s(tmp_path, family):
+    (model := hf.RewardModel(families.build(family))).save_pretrained(tmp_path)
+    assert torch.equal(hf.RewardModel.from_pretrained(tmp_path)(IDS), model(IDS))
+
+
+def test_a_family_that_ignores_the_mask_takes_no_padding():
+    with pytest.raises(ValueError, match="CpmAntModel ignores attention_mask"):
+        hf.RewardModel(families.build("cpmant"))(IDS, IDS != 1)
 
 
 def test_a_classifier_whose_configuration_has_no_label_count(tmp_path):

@@ -127,7 +127,15 @@ def test_parquet_s_own_types(capsys):
 
 
 def test_all_bad_rows_are_reported_before_any_work(capsys):
-    write([ROWS[0], {"chosen": "a"}, ROWS[0] | {"rejected": "a" * 100}, ROWS[0] | {"ref_chosen_logps": 0}, {"id": "Total", "chosen": "", "rejected": ""}])
+    write(
+        [
+            ROWS[0],
+            {"chosen": "a"},
+            ROWS[0] | {"rejected": "a" * 100},
+            ROWS[0] | {"ref_chosen_logps": 0},
+            {"id": "Total", "chosen": "", "rejected": ""},
+        ]
+    )
     message = refusal(capsys)
     assert "Row 1 (line 2 of rows.jsonl) has no column 'rejected'" in message
     assert "Row 2 (line 3 of rows.jsonl) has 110 tokens, more than the limit of 100" in message

@@ -46,7 +46,7 @@ def write_lines(path: Path, rows: Iterable[Mapping[str, Any]], scratch: Path | N
     draft.replace(path)
 
 
-def check_finished(path: Path, rows: list[Mapping[str, Any]], columns: Columns, record: dict[str, Any]) -> None:
+def check_finished(path: Path, rows: Iterable[Mapping[str, Any]], columns: Columns, record: dict[str, Any]) -> None:
     """That an existing file is the one which this run would write."""
     try:
         stored = [json.loads(line) for line in path.read_bytes().splitlines()]

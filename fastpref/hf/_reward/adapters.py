@@ -179,14 +179,11 @@ def quantization_flags(decoder: nn.Module) -> dict[str, bool]:
 def _decoder_path(decoder: nn.Module, names: Collection[str]) -> str:
     """What comes before the decoder's own modules in the names of an adapter's tensors."""
     children = dict(decoder.named_children())
-    found = (
-        parts[:depth]
-        for name in names
-        for parts in [name.split(".")]
-        for depth, part in enumerate(parts)
-        if part in children
-    )
-    return ".".join(min(found, key=len, default=[decoder.base_model_prefix]))
+    for parts in (name.split(".") for name in names):
+        for depth, part in enumerate(parts):
+            if part in children:
+                return ".".join(parts[:depth])
+    return ""
 
 
 def _without_head(names: Collection[str] | None) -> list[str]:

@@ -20,7 +20,8 @@ _MOST_LISTED = 12
 def decoder_of(model: nn.Module) -> Any:
     """The part of a model that ends in the last hidden states."""
     decoder = ModelHandle.of(model).core.base_model
-    while hasattr(decoder, "generate"):  # Llama 4 and Mllama name themselves as their base model
+    # Llama 4 and Mllama name themselves as their base model, and BART's relatives name a wrapper.
+    while hasattr(decoder, "generate") or type(decoder).__name__.endswith("DecoderWrapper"):
         children = (child for child in decoder.children() if isinstance(child, transformers.PreTrainedModel))
         inner = [child for child in children if child.main_input_name == "input_ids"]
         if not inner:
@@ -112,8 +113,9 @@ def _decoder_class(config: Any, names: Collection[str]) -> tuple[Any, Any, dict[
             with torch.device("meta"):
                 decoder = decoder_of(kind(copy.deepcopy(own)))
             if decoder.state_dict().keys() == set(names) or type(config) not in bare:
-                pooled = "add_pooling_layer" in inspect.signature(type(decoder)).parameters
-                return type(decoder), decoder.config, {"add_pooling_layer": False} if pooled else {}
+                options = {"add_pooling_layer": any(name.startswith("pooler.") for name in names)}
+                may_pool = options.keys() <= inspect.signature(type(decoder)).parameters.keys()
+                return type(decoder), decoder.config, options if may_pool else {}
     if type(config) not in bare:
         raise ValueError(f"Transformers has no decoder for {type(config).__name__}. Register one with AutoModel.")
     return bare[type(config)], config, {}

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
@@ -68,8 +69,9 @@ def replacing(folder: Location) -> Iterator[Path]:
 
 
 def _read(path: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    metadata: dict[str, str] = {}
     if path.endswith(".bin"):
-        tensors, metadata = torch.load(path, "cpu", weights_only=True, mmap=True), {}
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     else:
         try:
             with safe_open(path, "pt") as file:

@@ -25,7 +25,9 @@ class ScalarHead(nn.Linear):
 def random_head(decoder: ModelHandle) -> nn.Parameter:
     config, dtype = decoder.core.config.get_text_config(), decoder.embeddings.weight.dtype
     hidden_size = getattr(config, "word_embed_proj_dim", config.hidden_size)  # OPT projects its last states
-    layer = nn.Linear(hidden_size, 1, bias=False, device=decoder.device, dtype=dtype)
+    if config.model_type == "reformer":  # it joins its two residual streams
+        hidden_size *= 2
+    layer: Any = nn.Linear(hidden_size, 1, bias=False, device=decoder.device, dtype=dtype)
     nn.init.normal_(layer.weight, std=1 / (hidden_size + 1))
     return layer.weight
 

@@ -1,6 +1,6 @@
 """What `Trainer`, Accelerate and PEFT expect of a Transformers model, for a module that only holds one."""
 
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from torch import nn
 
@@ -26,6 +26,11 @@ _DELEGATED = {
 }
 
 
+class _CheckpointedLayers(TypedDict, total=False):
+    every_n_layers: int
+    offload: bool
+
+
 class HostedModule(nn.Module):
     """The base of `RewardModel`."""
 
@@ -36,14 +41,18 @@ class HostedModule(nn.Module):
     accepts_loss_kwargs = False  # so that `Trainer` divides the loss by its accumulation steps
     _keys_to_ignore_on_save = None
 
-    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
+    def gradient_checkpointing_enable(
+        self, gradient_checkpointing_kwargs: dict[str, Any] | None = None, **layers: Unpack[_CheckpointedLayers]
+    ) -> None:
         """Recompute each layer's activations in backward instead of keeping them.
 
         Args:
             gradient_checkpointing_kwargs: for `torch.utils.checkpoint.checkpoint`. The default is not to be reentrant.
+            layers: `every_n_layers` and `offload`, where the installed Transformers has them.
         """
         options = gradient_checkpointing_kwargs or {"use_reentrant": False}
-        getattr(self.backbone, "activation_checkpointing_enable", self.backbone.gradient_checkpointing_enable)(options)
+        enable = getattr(self.backbone, "activation_checkpointing_enable", self.backbone.gradient_checkpointing_enable)
+        enable(options, **layers)
         if options.get("use_reentrant", True):  # after frozen embeddings, such layers would get no gradient
             self.backbone.enable_input_require_grads()
 

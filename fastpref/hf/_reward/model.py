@@ -84,6 +84,8 @@ class RewardModel(HostedModule):
             raise ValueError(
                 f"input_ids and attention_mask must both be [B, T], got {list(input_ids.shape)} and {list(mask.shape)}."
             )
+        if self.config.model_type == "cpmant" and not mask.all():
+            raise ValueError(f"{type(self.backbone).__name__} ignores attention_mask. Score its rows without padding.")
         if pack:
             last_positions(mask)  # for its errors
             return self._rewards(last_states(ModelHandle.of(self.backbone), _states, input_ids, mask))
