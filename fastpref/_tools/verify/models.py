@@ -65,7 +65,7 @@ CHECKS: dict[str, Callable[..., Outcome]] = {"fused head": check_head, "packed p
 def _text(model: Any, seed: int, count: int) -> Tensor:
     """Tokens from the middle of the vocabulary, since special ones lie at its ends."""
     vocabulary, generator = (
-        transform_of(handle := ModelHandle.of(model)).vocabulary,
+        transform_of(handle := ModelHandle.of(model)).vocab_size,
         torch.Generator().manual_seed(seed),
     )
     return torch.randint(vocabulary // 8, vocabulary // 2, (count,), generator=generator).to(handle.device)

@@ -1,12 +1,14 @@
 """One forward pass of a model, in which a function of the head's operands takes the place of the logits."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head_call import Operands, refusal, with_head_replaced
+from fastpref.hf._model.overrides import Overrides, run_with_only
 from fastpref.hf._model.transform import Transform, is_learned, measure, probe_values, transform_of
 
 Compute = Callable[[Operands, Transform], list[Tensor]]
@@ -34,7 +36,8 @@ def _attempt(
         hidden, weight, bias = operands
         if weight.shape[0] > (size := transform.vocab_size):
             operands = Operands(hidden, weight[:size], None if bias is None else bias[:size])
-        values.extend(compute(operands, transform))
+        # A user's loss function runs here, and may call the model itself.
+        values.extend(run_with_only(Overrides(), partial(compute, operands, transform)))
         # The probe values stand in for the logits. Adding a zero that depends on the results gives DDP and FSDP the
         # outputs that they hang their backward hooks on, while the results themselves escape those wrappers' casts.
         given.append(probe_values(weight) + sum(_zero(each) for each in values if each.requires_grad))

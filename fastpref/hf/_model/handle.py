@@ -79,15 +79,6 @@ class ModelHandle(NamedTuple):
         found = (vars(module).get("config") for module in self.core.modules())
         return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
-    def fingerprint(self) -> object:
-        """Compares unequal once a submodule, a hook, a replaced `forward` or a configuration has changed."""
-        modules = [
-            (type(m), *map(_code, (*m._forward_pre_hooks.values(), m.forward, *m._forward_hooks.values())))
-            for m in self.modules()
-        ]
-        settings = [repr(vars(config) | {"use_cache": None}) for config in self.configs()]  # trainers toggle that one
-        return modules, settings, self.learns_prompt
-
     def with_overrides(
         self,
         *,
@@ -145,9 +136,3 @@ def _scaled_context(scaling: Mapping[str, Any], limit: int) -> int:
     if scaling.get("rope_type", scaling.get("type")) not in ("linear", "dynamic", "yarn"):
         return limit
     return int((scaling.get("factor") or 1) * (scaling.get("original_max_position_embeddings") or limit))
-
-
-def _code(function: Any) -> object:
-    """What a callable runs. It is the same for a hook that was removed and added again, and before our dispatcher."""
-    function = getattr(function, "func", function)
-    return getattr(function, "__qualname__", type(function))

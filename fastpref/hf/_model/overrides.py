@@ -77,19 +77,22 @@ def current() -> Overrides:
 
 def run_with(overrides: Overrides, function: Callable[[], Result]) -> Result:
     """`function()`, with `overrides` on top of the present ones. It must return the tensors that backward starts at."""
-    outer, context = _CURRENT.get(), copy_context()
-    inner = outer | overrides
-    context.run(_CURRENT.set, inner)
-    first_node = torch.autograd._get_sequence_nr()
-    try:
-        summary.describe(inner)
-        result = context.run(function)
-    finally:
-        summary.describe(outer)
+    inner, first_node = _CURRENT.get() | overrides, torch.autograd._get_sequence_nr()
+    result = run_with_only(inner, function)
     if overrides.calls or overrides.attributes or overrides.attention:
         # The head's replacement holds the pass's outputs, so on a node it would be a cycle that is never collected.
         _mark_nodes(result, first_node, replace(inner, forwards={}))
     return result
+
+
+def run_with_only(overrides: Overrides, function: Callable[[], Result]) -> Result:
+    context = copy_context()  # which Python leaves by itself, wherever an interrupt strikes
+    context.run(_CURRENT.set, overrides)
+    try:
+        summary.describe(overrides)
+        return context.run(function)
+    finally:
+        summary.describe(_CURRENT.get())
 
 
 def _mark_nodes(result: object, first_node: int, overrides: Overrides) -> None:

@@ -23,10 +23,6 @@ class Transform(NamedTuple):
     logit_scale: float
     softcap: float | None
 
-    @property
-    def vocabulary(self) -> int:
-        return self.vocab_size
-
     def explains(self, given: Tensor, logits: Tensor) -> bool:
         """Whether a model whose head returned `given` would return `logits`."""
         if logits.shape[:-1] != given.shape[:-1] or not self.vocab_size <= min(logits.shape[-1], given.shape[-1]):
@@ -45,10 +41,12 @@ class Transform(NamedTuple):
 _LAST_SEEN: WeakKeyDictionary[nn.Module, tuple[int, Transform]] = WeakKeyDictionary()
 
 
-def transform_of(handle: ModelHandle) -> Transform:
+def transform_of(handle: ModelHandle, largest_label: int = 0) -> Transform:
     """The transform that this model had last. It is a guess, until `Transform.explains` has confirmed it."""
-    rows, transform = _LAST_SEEN.get(handle.core, (None, None))
-    return transform if transform is not None and rows == _rows(handle) else measure(handle)
+    rows, transform = _LAST_SEEN.get(handle.core, (0, None))
+    if transform is None or rows != _rows(handle) or transform.vocab_size <= largest_label < rows:
+        return measure(handle)
+    return transform
 
 
 def measure(handle: ModelHandle) -> Transform:
@@ -103,7 +101,7 @@ class _Unrounded(Tensor):
 
 
 def _rows(handle: ModelHandle) -> int:
-    return getattr(head_of(handle), "out_features", 0)
+    return next((layer.out_features for layer in head_of(handle).modules() if isinstance(layer, nn.Linear)), 0)
 
 
 def _fit(handle: ModelHandle, given: Tensor, logits: Tensor) -> Transform:
