@@ -46,7 +46,7 @@ PARTICULAR = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8}},
     "dots1": {"n_shared_experts": 1},
-    "dots3_note_text": {"per_layer_config": {}, "shared_experts_intermediate_size": 16},
+    "dots3_note_text": {"per_layer_config": {}, "shared_experts_intermediate_size": 16, "head_dim": 16},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3_text": _SLIDING,
     "gemma3n_text": _SLIDING,
@@ -58,7 +58,7 @@ PARTICULAR = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": _LINEAR | {"linear_head_dim": 8, "linear_num_heads": 4, "num_experts_per_token": 2},
     "kolibri1": _SLIDING,
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"head_dim": 16},
@@ -69,7 +69,7 @@ PARTICULAR = {
     "reformer": {"axial_pos_embds": False, "attention_head_size": 8, "attn_layers": ["local"] * 2},
     "roc_bert": {"shape_embed_dim": 8, "pronunciation_embed_dim": 8},
     "xmod": {"default_language": "en_XX"},
-    "zamba": _ZAMBA,
+    "zamba": _ZAMBA | {"attention_hidden_size": 64},
     "zamba2": _ZAMBA,
     "zaya": {"num_experts_per_tok": 1},
 }
@@ -84,7 +84,12 @@ def build(family):
     if count > MOST_PARAMETERS:
         raise MemoryError(f"{count:,} parameters")
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for weight in model.parameters():  # many gates and biases start at 0, which would hide what they do
+            weight += 0.05 * torch.randn_like(weight)
+        model(input_ids=torch.arange(30, 42)[None], attention_mask=torch.ones(1, 12).long(), use_cache=False)
+    return model
 
 
 def _settings(cls):
