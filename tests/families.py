@@ -66,7 +66,8 @@ PARTICULAR = {
     "phi4_multimodal_audio": {"num_blocks": 1, "nemo_conv_channels": 32, "depthwise_separable_out_channel": 32},
     "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
     | {"indexer_compress_ratio": 2},
-    "reformer": {"axial_pos_embds": False, "attention_head_size": 8, "attn_layers": ["local"] * 2},
+    "reformer": {"axial_pos_embds": False, "attention_head_size": 8, "attn_layers": ["local"] * 2}
+    | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
     "roc_bert": {"shape_embed_dim": 8, "pronunciation_embed_dim": 8},
     "xmod": {"default_language": "en_XX"},
     "zamba": _ZAMBA | {"attention_hidden_size": 64},
@@ -76,7 +77,7 @@ PARTICULAR = {
 
 
 def build(family):
-    """In float32 and in evaluation mode. Raises if the family needs more than smaller sizes."""
+    """In float32 and without dropout. Raises if the family needs more than smaller sizes."""
     cls = transformers.CONFIG_MAPPING[family]
     config = cls(**_settings(cls))
     with torch.device("meta"):
@@ -84,7 +85,8 @@ def build(family):
     if count > MOST_PARAMETERS:
         raise MemoryError(f"{count:,} parameters")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.train(family == "reformer")  # which has gradients in no other mode
     with torch.no_grad():
         for weight in model.parameters():  # many gates and biases start at 0, which would hide what they do
             weight += 0.05 * torch.randn_like(weight)

@@ -4,11 +4,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.flop_counter import FlopCounterMode
 
 from fastpref import hf
+from fastpref._tools.verify.cases import schedules_run
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._padded.logprobs import score_padded
+from fastpref.hf._padded.passes import passes_for
 from tests.helpers import assert_gradient, assert_values
 from tests.models import V, tiny, with_lora
 
@@ -52,6 +53,7 @@ def pairwise(logprobs, entropy=None, beta=0.3):
     return loss if entropy is None else loss - 0.1 * entropy.square().sum()
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.lists(st.integers(2, 3), min_size=1, max_size=6), st.integers(0, 2)), min_size=1, max_size=5),
     st.integers(0, 99),
@@ -67,13 +69,24 @@ def test_packing_any_rows_with_any_padding_and_any_labels(rows, seed):
 
 
 def test_packing_feeds_and_scores_each_token_once():
-    model, seen, (ids, labels, mask) = tiny(), [], batch()
-    model.model.embed_tokens.register_forward_hook(lambda _, ids, out: seen.append(ids[0].numel()))
-    hf.model_logprobs(model, ids, labels, mask, pack=True)
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        hf.model_logprobs(model, ids, labels, mask, pack=True, backend="torch")
-    assert seen[-1] == 8 + 6
-    assert counter.get_total_flops() > 0
+    ids, labels, mask = batch()
+    (only,) = passes_for(
+        ModelHandle.of(tiny()), {"input_ids": ids, "attention_mask": mask}, labels, -100, pack=True
+    ).each
+    assert sorted(only.inputs["input_ids"][0].tolist()) == [*range(5, 13), *range(20, 26)]
+    assert sorted(only.targets.labels.tolist()) == [*range(7, 13), *range(22, 26)]
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize(("loss_fn", "units"), [(pairwise, PAIR_OF_ROW), (lambda x: x.sum(1).square().sum(), None)])
+def test_a_trainable_head_takes_the_single_pass(loss_fn, units, pack):
+    """Packed rows that share a scored token are one unit, even if the caller has declared two."""
+    rows = [[first, first + 1, first + 2, *range(start, start + 20)] for start in (30, 60) for first in (5, 10)]
+    model, (ids, labels, mask) = tiny(vocab_size=4000, num_hidden_layers=1), batch(rows, width=23)
+    with schedules_run() as ran:
+        found = hf.model_loss(model, ids, labels, loss_fn, mask, pack, units=units, workspace_mib=1.2).loss
+    assert ran == ["single_pass"]
+    assert_same_gradients(found, loss_fn(hf.model_logprobs(model, ids, labels, mask)), *model.parameters())
 
 
 @pytest.mark.filterwarnings("ignore:.*without shared")
@@ -98,12 +111,11 @@ def test_a_loss_and_its_own_parameter(family, pack, units, entropy):
 def test_a_loss_over_several_buckets():
     model, passes = tiny("bloom"), []
     ids, labels, mask = batch([list(range(2, 2 + size)) for size in (190, 3, 4, 5)], width=190)
-    hf.model_logprobs(model, ids, labels, mask, pack=True)
-    with model.register_forward_hook(lambda *unused: passes.append(1)):
-        found = hf.model_loss(model, ids, labels, pairwise, mask, pack=True, entropy=True)
+    model.register_forward_hook(lambda *unused: passes.append(torch.is_grad_enabled()))
+    found = hf.model_loss(model, ids, labels, pairwise, mask, pack=True, entropy=True)
+    assert sum(passes) > 1
     expected = pairwise(*at_labels(one_by_one(model, ids, mask), labels))
-    assert len(passes) > 1
-    assert_values(found.loss, expected, 1e-2)
+    assert_values(found.loss, expected, 1e-4)
     assert_same_gradients(found.loss, expected, *model.parameters())
 
 
@@ -113,8 +125,8 @@ def test_the_loss_function_may_call_the_model(pack):
 
     def loss_fn(logprobs):
         with torch.no_grad():
-            return_to = at_labels(one_by_one(model, ids, mask), labels)[0]
-        return pairwise(logprobs - 0.5 * return_to)
+            reference = at_labels(one_by_one(model, ids, mask), labels)[0]
+        return pairwise(logprobs - 0.5 * reference)
 
     found = hf.model_loss(model, ids, labels, loss_fn, mask, pack, units=PAIR_OF_ROW).loss
     assert_same_gradients(found, loss_fn(at_labels(one_by_one(model, ids, mask), labels)[0]), *model.parameters())
@@ -127,8 +139,8 @@ def test_further_ids_and_a_support_in_one_pass(pack):
     support[:, 1::2, -1] = -1
     further, scored = support[..., [1, 3, 1]], (labels[:, 1:] != -100)[..., None]
     inputs = {"input_ids": ids, "attention_mask": mask}
-    score_padded(handle := ModelHandle.of(model), inputs, labels, stats=False, pack=pack)
     model.register_forward_hook(lambda *unused: passes.append(1))
+    score_padded(handle := ModelHandle.of(model), inputs, labels, stats=False, pack=pack)
     for within in (None, support):
         passes.clear()
         found = score_padded(handle, inputs, labels, stats=True, pack=pack, ids=further, support=within)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastpref._autograd.vocab_parallel import is_distributed
+from fastpref._common.dtensor import is_distributed
 from fastpref.hf._model.dispatch import has_own_forward, overriding, runs_forward_of
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.overrides import Overrides
