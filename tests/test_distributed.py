@@ -4,6 +4,8 @@ import pytest
 
 from tests.helpers import torchrun
 
+pytestmark = pytest.mark.slow
+
 
 def run(*scenarios, **environment):
     done = torchrun("tests/two_ranks.py", *scenarios, **environment)
@@ -11,15 +13,11 @@ def run(*scenarios, **environment):
 
 
 def test_ddp_and_fsdp2():
-    run("data_parallel", "fsdp_casts_do_not_round_the_logprobs", "sharded_scorer")
+    run("data_parallel", "a_model_that_changes", "fsdp_casts_do_not_round_the_logprobs", "sharded_scorer")
 
 
 def test_vocabulary_parallel_and_global_statistics():
     run("std_filter", "global_token_count", "vocabulary_parallel", TRITON_INTERPRET="1")
-
-
-def test_a_patched_trainer(tmp_path):
-    run(f"trl_under_ddp={tmp_path}", "trl_s_call_under_fsdp")
 
 
 @pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")

@@ -12,6 +12,7 @@ LAYERS = [  # each may import those after it
     ADAPTERS,
     ["hf._adapter"],
     ["hf._reward", "hf._rlpr", "hf._data"],
+    ["hf._padded"],
     ["hf._packing"],
     ["hf._model"],
     ["hf._compat"],

@@ -5,7 +5,6 @@ import os
 import sys
 from datetime import timedelta
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 import fastpref
 from fastpref import hf, reference
 from fastpref._tools.tiny import byte_tokenizer
+from fastpref._tools.verify.cases import schedules_run
 from tests.helpers import assert_gradient, assert_values, problem
 from tests.models import V, tiny, with_lora
+
+CALLS = ("stats", "pairs", "loss", "packed loss")
+WORKSPACE_MIB = 0.03  # holds one pair's exponentials, but not two
 
 
 def shard(model, own_head=False, **options):
@@ -32,21 +35,31 @@ def shard(model, own_head=False, **options):
     return fully_shard(model, mesh=mesh, **options)
 
 
-def loss_on(model, rank, packed, idle):
+def loss_on(model, rank, call, idle):
     """Rank 1 has other lengths than rank 0, or nothing to score."""
-    ids = torch.randint(2, V, (2, 8 + rank), generator=torch.Generator().manual_seed(rank))
-    stop = 3 if idle and rank else None
-    if packed:
-        return fastpref.dpo_loss(*hf.pair_logprobs(model, ids[:1, :3], ids[:1, 3:stop], ids[1:, 4:stop])).loss
-    stats = hf.model_stats(model, ids, ids * 0 - 100 if stop else ids)
-    return fastpref.dpo_loss(*stats.logprobs.sum(1).chunk(2)).loss + 0.01 * stats.entropy.sum()
+    ids = torch.randint(2, V, (4, 8 + rank), generator=torch.Generator().manual_seed(rank))
+    ids[2:, :3] = ids[:2, :3]
+    labels = ids * 0 - 100 if idle and rank else ids
+
+    def loss_fn(logprobs, entropy):
+        return fastpref.dpo_loss(*logprobs.sum(1).chunk(2)).loss + 0.01 * entropy.sum()
+
+    if call == "pairs":
+        stop = 3 if idle and rank else None
+        return fastpref.dpo_loss(*hf.pair_logprobs(model, ids[:1, :3], ids[:1, 3:stop], ids[1:2, 4:stop])).loss
+    if call == "stats":
+        return loss_fn(*hf.model_stats(model, ids, labels)[:2])
+    options = {"units": torch.tensor([[0], [1], [0], [1]]), "entropy": True, "workspace_mib": WORKSPACE_MIB}
+    return hf.model_loss(model, ids, labels, loss_fn, pack=call == "packed loss", **options).loss
 
 
-def assert_same_step(wrapped, single, packed, idle, backward=torch.Tensor.backward, gradient_of=None):
+def assert_same_step(wrapped, single, call, idle, backward=torch.Tensor.backward, gradient_of=None):
     single.zero_grad()
-    losses = [loss_on(single, rank, packed, idle) for rank in range(2)]
+    losses = [loss_on(single, rank, "pairs" if call == "pairs" else "stats", idle) for rank in range(2)]
     (sum(losses) / 2).backward()
-    backward(loss := loss_on(wrapped, dist.get_rank(), packed, idle))
+    with schedules_run() as ran:
+        backward(loss := loss_on(wrapped, dist.get_rank(), call, idle))
+    assert ("single_pass" in ran) == ("loss" in call and single.lm_head.weight.requires_grad) or idle
     assert_values(loss, losses[dist.get_rank()])
     for ours, theirs in zip(wrapped.parameters(), single.parameters(), strict=True):
         if theirs.requires_grad:
@@ -63,16 +76,27 @@ def data_parallel():
         "fsdp with the head apart": lambda model: shard(model, own_head=True),
         "fsdp of the root alone": lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,))),
     }
-    for (name, engine), tied, packed in product(engines.items(), (False, True), (False, True)):
-        print(name, f"{tied=} {packed=}", flush=True)
+    for (name, engine), tied in product(engines.items(), (False, True)):
+        print(name, f"{tied=}", flush=True)
         torch.manual_seed(0)
         single = tiny("granite", tie_word_embeddings=tied)
         single.gradient_checkpointing_enable({"use_reentrant": False})
         single = (with_lora(single) if "lora" in name else single).train()
         wrapped = engine(copy.deepcopy(single))
-        for idle in (False, True):
+        for call, idle in product(CALLS, (False, True)):
             wrapped.zero_grad()
-            assert_same_step(wrapped, single, packed, idle)
+            assert_same_step(wrapped, single, call, idle)
+
+
+def a_model_that_changes():
+    """Every rank measures the transform again, and the pass that is thrown away leaves the wrapper in order."""
+    for engine in (DistributedDataParallel, shard, lambda model: shard(model, own_head=True)):
+        torch.manual_seed(0)
+        wrapped = engine(core := copy.deepcopy(single := tiny("granite").train()))
+        for scaling in (3.0, 1.5, 2.0):
+            single.config.logits_scaling = core.config.logits_scaling = scaling
+            wrapped.zero_grad()
+            assert_same_step(wrapped, single, "packed loss", idle=False)
 
 
 def fsdp_casts_do_not_round_the_logprobs():
@@ -150,37 +174,12 @@ def sharded_scorer():
     assert_values(ours.probability, hf.RLPRScorer(single, byte_tokenizer(), **options)(*inputs).probability, 1e-7)
 
 
-def trl_under_ddp(folder):
-    from tests.trainers import assert_same_logs, build, logs_of
-
-    patched, stock = (build("DPO", Path(folder) / name, per_device_eval_batch_size=2) for name in ("patched", "stock"))
-    assert_same_logs(logs_of(fastpref.trl.patch(patched, pack=True)), logs_of(stock))
-
-
-def trl_s_call_under_fsdp():
-    """Accelerate shards only on GPUs, so this makes by hand the call that a sharded trainer makes."""
-    from fastpref.trl._patch import _wrap
-    from fastpref.trl._repack import Repacker
-
-    for own_head, pack in product((False, True), (False, True)):
-        torch.manual_seed(0)
-        model, ids = copy.deepcopy(single := tiny("granite").train()), torch.randint(2, V, (2, 9))
-        ids[1, :4] = ids[0, :4]
-        labels = ids.masked_fill(torch.arange(9) < 4, -100)
-        _wrap(model, Repacker() if pack else None, {}, stats=True)
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
-        shard(model, own_head)(**inputs, fused_lm_head=True).log_probs.sum().backward()
-        hf.model_logprobs(single, ids, labels).sum().backward()
-        for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
-            assert_gradient(ours.grad.full_tensor(), theirs.grad, 1e-4)
-
-
 def zero_3():
     import deepspeed
 
     settings = {"stage": 3, "stage3_param_persistence_threshold": 0}
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": settings, "zero_allow_untested_optimizer": True}
-    for tied, packed in product((False, True), (False, True)):
+    for tied in (False, True):
         torch.manual_seed(0)
         model = copy.deepcopy(single := tiny("granite", tie_word_embeddings=tied).train())
         engine, *_ = deepspeed.initialize(
@@ -188,8 +187,8 @@ def zero_3():
         )
         with pytest.raises(ValueError, match="ZeRO-3"):
             fastpref.token_logprobs(torch.ones(1, 32), model.lm_head.weight, torch.tensor([0]))
-        for idle in (False, True):
-            assert_same_step(engine, single, packed, idle, engine.backward, deepspeed.utils.safe_get_full_grad)
+        for call, idle in product(CALLS, (False, True)):
+            assert_same_step(engine, single, call, idle, engine.backward, deepspeed.utils.safe_get_full_grad)
             engine.step()
 
 

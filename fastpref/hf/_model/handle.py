@@ -1,7 +1,6 @@
 """A user's model, seen through whatever wraps it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -117,19 +116,6 @@ class ModelHandle(NamedTuple):
         device = self.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             return self.evaluate(function)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Superseded by `evaluate` and `trial`."""
-        training = [module for module in self.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            with torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                module.training = True
 
 
 def _scaled_context(scaling: Mapping[str, Any], limit: int) -> int:
