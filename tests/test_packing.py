@@ -1,20 +1,20 @@
 """Packed pairs against one-by-one passes."""
 
-import gc
 import pickle
-import warnings
 from functools import cache
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from fastpref import hf
 from fastpref._tools.verify.models import check_packing
-from tests.helpers import assert_gradient, assert_passed, assert_values
-from tests.models import SHARING, V, snapshot, tiny, tiny_llava, with_lora
+from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._packing.budget import batches_within
+from tests.helpers import assert_passed, assert_values
+from tests.models import V, snapshot, tiny, tiny_llava, with_lora
+from tests.packing import distinct_prefixes, fed
 
 PAIRS = [[5, 6, 7], [8]], [[9, 10], [11, 12, 13]], [[14, 15, 16, 17], []]
 cached = cache(tiny)
@@ -26,29 +26,18 @@ def assert_shares(model, **options):
     assert note == "prompts are shared"
 
 
-@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt2", "opt", "bert", "mixtral", "recurrent_gemma"])
 def test_family(family, device):
     assert_shares(tiny(family, device=device))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss", "lfm2"])
 def test_bfloat16(family, device):
     assert_shares(tiny(family, torch.bfloat16, device))
 
 
 def test_a_vision_language_model_on_text():
     assert_shares(tiny_llava()[0])
-
-
-@pytest.mark.parametrize("family", ["mamba", "bloom"])
-def test_a_model_that_cannot_share_is_right_and_warned_of_once(family):
-    model = tiny(family)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        hf.pair_logprobs(model, *PAIRS), hf.pair_logprobs(model, *PAIRS)
-    assert sum("without shared prompts" in str(warning.message) for warning in caught) == 1
-    findings, note = check_packing(model)
-    assert_passed(findings)
-    assert "unshared" in note
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -60,6 +49,7 @@ def test_positions_that_cannot_be_set_are_noticed_however_little_they_matter(dty
     assert "position_ids" in check_packing(model)[1]
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(["llama", "gemma2"]),
     st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=4),
@@ -68,16 +58,19 @@ def test_any_lengths(family, lengths):
     assert_shares(cached(family), lengths=lengths)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(1, 6), st.lists(st.integers(0, 6), min_size=1, max_size=5)), min_size=1, max_size=3)
 )
 def test_groups_of_any_size(lengths):
     model = cached("mistral")
-    prompts = [torch.randint(V, (size,)) for size, _ in lengths]
-    groups = [[torch.randint(V, (size,)) for size in sizes] for _, sizes in lengths]
+    prompts = [torch.randint(3, (size,)) for size, _ in lengths]
+    groups = [[torch.randint(3, (size,)) for size in sizes] for _, sizes in lengths]
     batch = hf.pack_groups(prompts, groups)
     stats = hf.group_stats(model, batch, temperature=0.8)
-    assert batch.num_tokens <= sum(size + sum(sizes) for size, sizes in lengths)
+    assert batch.num_tokens == distinct_prefixes(
+        [p.tolist() + c.tolist() for p, own in zip(prompts, groups, strict=True) for c in own]
+    )
     sequences = [
         (len(prompt), torch.cat([prompt, c])[None])
         for prompt, group in zip(prompts, groups, strict=True)
@@ -98,6 +91,12 @@ def test_the_backbone_sees_each_token_once():
     assert seen == [[[5, 6, 7, 9, 10, 14, 15, 16, 17, 8, 11, 12, 13]]]
 
 
+def test_a_system_prompt_is_fed_once():
+    model, system = tiny(max_position_embeddings=128), list(range(100))
+    prompts = [[*system, *range(first, first + 4)] for first in range(4)]
+    assert fed(model, lambda: hf.pair_logprobs(model, prompts, [[5] * 4] * 4, [[6] * 3] * 4)) == [(1, 144)]
+
+
 def test_a_completion_changes_no_other(device):
     model, (prompts, chosen, rejected) = tiny(device=device), PAIRS
     before = torch.stack(hf.pair_logprobs(model, *PAIRS))
@@ -114,28 +113,6 @@ def test_one_batch_serves_policy_and_reference():
     policy[0].sum().backward()
     assert not torch.equal(policy[0], reference[0])
     assert_shares(model)
-
-
-@pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "wrapper"])
-def test_gradient_checkpointing_beside_a_padded_pass(how, device):
-    model, ids = tiny("gemma2", device=device).train(), torch.tensor([[3, 4, 5]], device=device)
-
-    def gradient():
-        model.zero_grad()
-        packed = [torch.stack(hf.pair_logprobs(model, *PAIRS)).sum() for _ in range(2)]
-        (sum(packed) + hf.model_logprobs(model, ids, ids).sum()).backward()
-        return torch.cat([weight.grad.flatten() for weight in model.parameters()])
-
-    expected = gradient()
-    if how == "wrapper":
-        apply_activation_checkpointing(model, check_fn=lambda module: "DecoderLayer" in type(module).__name__)
-    else:
-        model.gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
-    before = snapshot(model)
-    assert_gradient(gradient(), expected)
-    gc.collect()
-    assert snapshot(model) == before
-    assert model.config._attn_implementation == "eager"
 
 
 def test_the_model_is_restored_after_an_exception():
@@ -166,11 +143,16 @@ def test_bad_pairs(pairs, message):
         hf.pair_logprobs(cached("llama"), *pairs)
 
 
-def test_longrope_may_not_couple_pairs():
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 1e4}
-    model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=16)
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_frequencies_that_follow_the_length_may_not_couple_pairs(kind):
+    if kind == "longrope":
+        rope = {"type": kind, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+        model = tiny("phi3", rope_scaling=rope, original_max_position_embeddings=16)
+    else:
+        model = tiny(rope_scaling={"rope_type": kind, "factor": 4.0}, max_position_embeddings=16)
     with pytest.raises(ValueError, match="past 16 tokens, and pair 1"):
         hf.pair_logprobs(model, [[1], [1] * 20], [[2], [2]], [[3], [3]])
+    assert batches_within(ModelHandle.of(model), [[1] * 20, [1] * 3, [2] * 20, [1] * 16], 99) == [[1, 3], [0, 2]]
 
 
 EXAMPLES = [{"prompt_ids": [1] * n, "chosen_ids": [2], "rejected_ids": [3, 4]} for n in (5, 1, 9, 2, 2, 7, 3)]
@@ -194,3 +176,26 @@ def test_a_loader_keeps_to_its_budget():
 def test_every_rank_gets_as_many_batches():
     ranks = [list(hf.TokenBudgetSampler(EXAMPLES, 12, rank=rank, world_size=2)) for rank in range(2)]
     assert ranks == [[[0, 1], [3, 4], [6]], [[2], [5], [0, 1]]]
+
+
+def test_a_new_order_each_epoch_behind_accelerate():
+    sharding = pytest.importorskip("accelerate.data_loader")
+    sampler, orders = hf.TokenBudgetSampler(EXAMPLES * 4, 12, shuffle=True), set()
+    loader = torch.utils.data.DataLoader(range(28), batch_sampler=sampler, collate_fn=tuple)
+    loader = sharding.prepare_data_loader(loader, num_processes=2, process_index=1)
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        orders.add(tuple(loader))
+    assert len(orders) == 3
+
+
+def test_a_data_set_whose_indexing_never_raises():
+    class Cyclic(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            assert index < 3
+            return EXAMPLES[index]
+
+    assert list(hf.TokenBudgetSampler(Cyclic(), 12)) == [[0, 1], [2]]

@@ -1,6 +1,8 @@
 """The prefix tree, its buckets and attention over it, with no model."""
 
-from itertools import pairwise
+import time
+import timeit
+from itertools import combinations_with_replacement, pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +10,9 @@ import pytest
 import torch
 
 from fastpref.hf._packing import attention, kernels, segments
+from fastpref.hf._packing.buckets import by_length
 from fastpref.hf._packing.segments import Reach
-from fastpref.hf._packing.tree import PrefixTree
+from fastpref.hf._packing.tree import PrefixTree, ranges
 from tests.packing import random_rows
 
 
@@ -22,6 +25,27 @@ def test_each_distinct_prefix_is_one_node(seed):
     assert tree.nodes.tolist() == [first_seen[prefix] for prefix in prefixes]
     assert tree.tokens.tolist() == [prefix[-1] for prefix in first_seen]
     assert tree.positions.tolist() == [len(prefix) - 1 for prefix in first_seen]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_buckets_in_step_are_three_with_the_least_padding(seed):
+    lengths = np.random.default_rng(seed).integers(1, 30, 1 + seed)
+    buckets, ordered = by_length(np.arange(len(lengths)), lengths, in_step=True), np.sort(lengths)
+    assert len(buckets) == 3
+    assert sorted(np.concatenate(buckets)) == list(range(len(lengths)))
+    splits = (np.split(ordered, cuts) for cuts in combinations_with_replacement(range(len(lengths)), 2))
+    least = min(sum(len(part) * part.max(initial=0) for part in parts) for parts in splits)
+    assert sum(len(rows) * lengths[rows].max(initial=0) for rows in buckets) == least
+
+
+@pytest.mark.slow
+def test_building_is_linear_up_to_a_million_tokens():
+    def seconds(rows):
+        lengths = np.arange(1, rows + 1)  # each row continues the one before, which gives the deepest tree
+        flat = ranges(0 * lengths, lengths)
+        return min(timeit.repeat(lambda: PrefixTree.of(flat, lengths), timer=time.process_time, number=1, repeat=3))
+
+    assert seconds(1414) < 40 * seconds(354)  # for 16 times the tokens
 
 
 def dense_attention(tree, q, k, v, reach, softcap=None, sinks=None):

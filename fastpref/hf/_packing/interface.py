@@ -79,16 +79,27 @@ def _reach_of(mask_function: Callable[..., Tensor], size: int | None, device: to
     """Asks the mask about pairs of positions on both sides of `size`, however short the batch is."""
     far = size or 2**20
     marks = torch.tensor([0, 1, 2, far - 1, far, far + 1, 2 * far - 1, 2 * far], device=device)
-    try:
+    with _ClampedLookups():
         seen = mask_function(marks[0], marks[0], marks[:, None], marks[None])
-    except (IndexError, RuntimeError):  # it looks up something about each token
-        return None
     distance = marks[:, None] - marks
     if torch.equal(seen, (distance >= 0) & (distance < (size or torch.inf))):
         return Reach(window=size)
     if torch.equal(seen, (distance >= 0) & (marks[:, None] // far == marks // far)):
         return Reach(chunk=size)
     return None
+
+
+class _ClampedLookups(TorchFunctionMode):
+    """A mask may look up something about each token, such as its image. Beyond the row, it reads the last token's."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.__getitem__:
+            table, index = args[0], args[1] if isinstance(args[1], tuple) else args[1:]
+            if all(isinstance(each, Tensor) for each in index):
+                args = table, tuple(each.clamp(max=size - 1) for each, size in zip(index, table.shape, strict=False))
+        return func(*args, **kwargs or {})
 
 
 class IndexAsPosition(TorchFunctionMode):

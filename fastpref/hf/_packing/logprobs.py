@@ -128,8 +128,9 @@ def _score_ends(
     tree = rows.tree
     places = ranges(tree.starts + tree.lengths - counts, counts)
     rows.check_context(handle.context)
-    rows.check_vocabulary(places, transform_of(handle).vocab_size)
-    passes, labels = plan(handle, rows, places - 1, others), tree.tokens[tree.nodes[places]]
+    labels = tree.tokens[tree.nodes[places]]
+    rows.check_vocabulary(places, transform_of(handle, int(labels.max(initial=0))).vocab_size)
+    passes = plan(handle, rows, places - 1, others)
     found = [_score_once(each, labels[each.slots], options, stats=stats) for each in passes]
     fields = zip(*(each.values for each in found), strict=True)
     return found[0]._replace(values=[at_slots(passes, list(values), len(places)) for values in fields])

@@ -53,15 +53,14 @@ class WholeRows:
                 return tree_map(partial(_in_rows, bucket.nodes, len(order), name), value)
 
             output = call(*map(in_rows, names, args), **{name: in_rows(name, x) for name, x in kwargs.items()})
-            states = output[0] if isinstance(output, tuple) else output
-            firsts = states.flatten(0, 1).index_select(0, bucket.firsts.to(states.device))
-            return firsts, len(output) if isinstance(output, tuple) else 0
+            return tree_map(partial(_firsts, bucket), output)
+
+        def joined(*parts: Tensor | None) -> Tensor | None:
+            states = [part for part in parts if part is not None]
+            return torch.cat(states).index_select(0, order.to(states[0].device))[None] if states else None
 
         recomputed &= torch.is_grad_enabled()
-        found = [checkpoint(run, bucket, use_reentrant=False) if recomputed else run(bucket) for bucket in buckets]
-        states, size = torch.cat([firsts for firsts, _ in found]), found[0][1]
-        states = states.index_select(0, order.to(states.device))[None]
-        return (states, *[None] * (size - 1)) if size else states  # the others are the state of a cache
+        return tree_map(joined, *(checkpoint(run, x, use_reentrant=False) if recomputed else run(x) for x in buckets))
 
 
 def leading_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,6 +79,13 @@ def _in_rows(nodes: Tensor, size: int, name: str, value: Any) -> Any:
     if value.shape[:2] == (1, size):
         return value.squeeze(0).index_select(0, nodes.flatten().to(value.device)).unflatten(0, nodes.shape)
     return value
+
+
+def _firsts(bucket: _Bucket, value: Any) -> Tensor | None:
+    """Of one of a mixer's results, the nodes that the bucket adds. What is not given by token is for a cache."""
+    if not isinstance(value, Tensor) or value.shape[:2] != bucket.nodes.shape:
+        return None
+    return value.flatten(0, 1).index_select(0, bucket.firsts.to(value.device))
 
 
 def _lay_out(tree: PrefixTree, device: torch.device, in_step: bool) -> _Layout:

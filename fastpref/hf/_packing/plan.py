@@ -16,7 +16,7 @@ from fastpref.hf._packing.layouts import Inputs, on_tree, row_inputs, tree_input
 from fastpref.hf._packing.rows import Rows, unpadded
 from fastpref.hf._packing.sharing import findings_for, head_states
 from fastpref.hf._packing.tree import PrefixTree
-from fastpref.hf._packing.trial import States
+from fastpref.hf._packing.trial import Findings, States
 
 _WORTH_PACKING = 1 / 64  # a batch without padding runs as it is, unless it shares more than this
 _NOTHING = Rows(PrefixTree.of(np.zeros(2, np.int64), np.array([2])), "row", np.zeros(1, np.int64))
@@ -49,27 +49,33 @@ def plan_rows(
     Slots index the flattened `[B, T]`. Those on padding have no state, and no pass serves them. Each pass's inputs
     include those of `inputs` that are not tensors.
     """
+    found = findings_for(handle, states)  # before the wait for the token ids, while a GPU still has work queued
     rows, places = unpadded(inputs, share=share)
     slots = np.flatnonzero(wanted & (places >= 0))
     others = {name: x for name, x in inputs.items() if not isinstance(x, Tensor) and x is not None}
-    passes = plan(handle, rows or _NOTHING, places.ravel()[slots], others, states, padded_to=wanted.shape[1])
+    passes = _plan(handle, found, rows or _NOTHING, places.ravel()[slots], others, wanted.shape[1])
     return [each._replace(slots=slots[each.slots]) for each in passes]
 
 
 def plan(
+    handle: ModelHandle, rows: Rows, places: np.ndarray, others: Mapping[str, Any], states: States = head_states
+) -> list[Pass]:
+    """The passes that give the states at `places`. `others` are further keywords for the model."""
+    return _plan(handle, findings_for(handle, states), rows, places, others, None)
+
+
+def _plan(
     handle: ModelHandle,
+    found: Findings,
     rows: Rows,
     places: np.ndarray,
     others: Mapping[str, Any],
-    states: States = head_states,
-    *,
-    padded_to: int | None = None,
+    padded_to: int | None,
 ) -> list[Pass]:
-    """The passes that give the states at `places`. `others` are further keywords for the model."""
     tree, everything = rows.tree, np.arange(len(rows.tree.lengths))
     rows.check_vocabulary(np.arange(len(tree.nodes)), handle.embeddings.num_embeddings)
     rows.check_rope(handle)
-    found, noise = findings_for(handle, states), stock_noise(handle, padded_to or int(tree.lengths.max()))
+    noise = stock_noise(handle, padded_to or int(tree.lengths.max()))
     config = handle.core.config.get_text_config()
     balances = bool(others.get("output_router_logits", getattr(config, "output_router_logits", False)))
     if found.obstacle is not None and not balances and not _reenters(handle):

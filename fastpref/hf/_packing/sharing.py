@@ -11,7 +11,7 @@ from fastpref.hf._compat import PreTrainedConfig
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head_call import Operands, with_head_replaced
 from fastpref.hf._packing.layouts import Inputs
-from fastpref.hf._packing.trial import Findings, States, try_sharing
+from fastpref.hf._packing.trial import Findings, States, try_padding, try_sharing
 
 _TOGGLED = ("training", "gradient_checkpointing", "use_cache")  # by trainers, at every step
 
@@ -22,6 +22,7 @@ class _Known(NamedTuple):
 
 
 _KNOWN: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
+_TAKES_PADDING: WeakKeyDictionary[nn.Module, object] = WeakKeyDictionary()  # a fingerprint
 
 
 def head_states(handle: ModelHandle, inputs: Inputs) -> Tensor:
@@ -41,11 +42,21 @@ def findings_for(handle: ModelHandle, states: States = head_states) -> Findings:
     modules, known = list(handle.core.modules()), _KNOWN.get(handle.core)
     if known is None or known.fingerprint != _fingerprint(handle, modules):
         found = handle.trial(lambda: try_sharing(handle, states))
+        if found.obstacle is not None:
+            check_padding(handle, states)
         if found.obstacle is not None and (known is None or known.findings.obstacle != found.obstacle):
             warnings.warn(f"{handle.name} runs padded, without shared prompts, because {found.obstacle}.", stacklevel=2)
         indices = {module: index for index, module in enumerate(modules)}
         known = _KNOWN[handle.core] = _Known(_frozen(_fingerprint(handle, modules)), _translated(found, indices))
     return _translated(known.findings, modules)
+
+
+def check_padding(handle: ModelHandle, states: States = head_states) -> None:
+    """Raises unless the model's rows may be padded on the right."""
+    modules = list(handle.core.modules())
+    if _TAKES_PADDING.get(handle.core) != _fingerprint(handle, modules):
+        handle.trial(lambda: try_padding(handle, states))
+        _TAKES_PADDING[handle.core] = _frozen(_fingerprint(handle, modules))
 
 
 def describe(handle: ModelHandle) -> str:

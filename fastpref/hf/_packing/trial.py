@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.buckets import padded_places
@@ -47,11 +48,40 @@ def try_sharing(handle: ModelHandle, states: States) -> Findings:
         return Findings(f"it builds its attention in a way of its own ({type(error).__name__}: {error})")
 
 
+def try_padding(handle: ModelHandle, states: States) -> None:
+    """Refuse a model for which padding on the right changes a row."""
+    handle, lengths = handle._replace(forward=handle.probe), np.array([7, 24])
+    tree = PrefixTree.of(_text(handle, lengths.sum()), lengths, share=False)
+
+    def first_row(rows: np.ndarray) -> Tensor:
+        places, real = padded_places(tree, rows)
+        return states(handle, row_inputs(tree, places, real, handle.device))[0, -real.shape[1] :][: lengths[0]].float()
+
+    alone, padded = first_row(np.arange(1)), first_row(np.arange(2))
+    distances = (padded - alone).flatten(1).norm(dim=1) / alone.flatten(1).norm(dim=1)
+    if distances.median() > _TOLERANCE[_may_round(handle)]:  # the median, as rounding may flip a token's experts
+        raise ValueError(
+            f"Padding changes the results of {handle.name}, although the attention mask hides it. So its sequences "
+            "cannot share a batch: give it one at a time, with no padding and no packing."
+        )
+
+
+def _text(handle: ModelHandle, count: int) -> np.ndarray:
+    """Tokens from the middle of the vocabulary, since special ones lie at its ends."""
+    size: int = handle.embeddings.num_embeddings
+    return (size // 3 + np.arange(count) * 7 % 53) % size
+
+
+def _may_round(handle: ModelHandle) -> bool:
+    device = handle.device.type  # a GPU may use TF32
+    narrow = any(weight.element_size() < 4 for weight in handle.core.parameters())
+    return narrow or device != "cpu" or torch.is_autocast_enabled(device)
+
+
 class _Trial:
     def __init__(self, handle: ModelHandle, states: States) -> None:
         self.handle, self.states, self.obstacles = handle, states, list[str]()
-        size, rows = handle.embeddings.num_embeddings, np.arange(len(_LENGTHS))
-        flat = (size // 3 + np.arange(_LENGTHS.sum()) * 7 % 53) % size
+        flat, rows = _text(handle, _LENGTHS.sum()), np.arange(len(_LENGTHS))
         self.tree = tree = PrefixTree.with_parents(flat, _LENGTHS, _PARENTS, _SHARED)
         tree.tokens[_TWINS[1]] = tree.tokens[_TWINS[0]]
         self.clean = torch.ones(tree.num_tokens, dtype=torch.bool, device="cpu")
@@ -77,7 +107,7 @@ class _Trial:
         ignores = torch.equal(self.packed(positions=self.tree.positions // 2)[self.clean], actual)
         if ignores and _distance(*(shared[twin] for twin in _TWINS)) > 1e-5:
             return Findings("it takes no notice of position_ids")
-        if not _distance(actual, expected) <= _TOLERANCE[self.rounds()]:
+        if not _distance(actual, expected) <= _TOLERANCE[self.interface.rounds or _may_round(self.handle)]:
             return Findings("its packed states differ from its padded ones")
         routes = hasattr(self.handle.core.config.get_text_config(), "output_router_logits")
         takes_counts = routes and torch.equal(self.packed(counted=True)[self.clean], actual)
@@ -104,11 +134,11 @@ class _Trial:
         def watch(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             was_clean = self.is_clean(leading_tensor(args, kwargs))
             output = call(*args, **kwargs)
-            states = output[0] if isinstance(output, tuple) else output
-            if was_clean and self.is_clean(states) is False:
-                inner = set(module.modules())
-                found[:] = [*(each for each in found if each not in inner), module]
-                states[0, self.clean.to(states.device)] = 0
+            for states in tree_leaves(output):
+                if was_clean and self.is_clean(states) is False:
+                    inner = set(module.modules())
+                    found[:] = [*(each for each in found if each not in inner), module]
+                    states[0, self.clean.to(states.device)] = 1
             return output
 
         candidates = [
@@ -124,10 +154,6 @@ class _Trial:
         if not isinstance(states, Tensor) or states.ndim < 3 or states.shape[:2] != (1, len(self.clean)):
             return None
         return bool(states[0].cpu()[self.clean].isfinite().all())
-
-    def rounds(self) -> bool:
-        narrow = any(weight.element_size() < 4 for weight in self.handle.core.parameters())
-        return narrow or self.interface.rounds or self.handle.device.type != "cpu"  # a GPU may use TF32
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
