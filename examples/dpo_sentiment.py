@@ -15,6 +15,7 @@ import torch
 import transformers
 from common import Pair, count, hold_out, load_model, load_rows, make_parser, sample, tokenize_pairs
 from matplotlib.figure import Figure
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm, trange
 
 import fastpref
@@ -44,11 +45,24 @@ def ranked_pairs(model: Any, tokenizer: Any, judge: Any, prompts: list[list[int]
     return pairs
 
 
-def dpo(policy: Any, reference: Any, pairs: list[Pair], beta: float) -> fastpref.PreferenceOutput:
-    batch = hf.collate_pairs(pairs)
+def dpo(policy: Any, reference: Any, pairs: list[Pair], beta: float) -> torch.Tensor:
+    """The loss, whose gradient `model_loss` finds in the same pass over the vocabulary as the log-probs."""
+    rows = [(pair["prompt_ids"], pair[side]) for side in ("chosen_ids", "rejected_ids") for pair in pairs]
+
+    def padded(lists: list[list[int]], value: int) -> torch.Tensor:
+        return pad_sequence([torch.tensor(each) for each in lists], True, value).to(policy.device)
+
+    ids = padded([prompt + completion for prompt, completion in rows], 0)
+    labels = padded([[-100] * len(prompt) + completion for prompt, completion in rows], -100)
+    mask = padded([[1] * len(prompt + completion) for prompt, completion in rows], 0)
     with torch.no_grad():
-        ref_logps = hf.pair_logprobs(reference, batch)
-    return fastpref.dpo_loss(*hf.pair_logprobs(policy, batch), *ref_logps, beta=beta)
+        ref_logps = hf.model_logprobs(reference, ids, labels, mask, pack=True).sum(1).chunk(2)
+
+    def loss_fn(logprobs: torch.Tensor) -> torch.Tensor:
+        return fastpref.dpo_loss(*logprobs.sum(1).chunk(2), *ref_logps, beta=beta).loss
+
+    units = torch.arange(len(pairs)).repeat(2)[:, None]  # the gradients of a pair's two rows depend on each other
+    return hf.model_loss(policy, ids, labels, loss_fn, mask, pack=True, units=units).loss
 
 
 @torch.no_grad()
@@ -65,7 +79,10 @@ def evaluate(
         if judge:
             rewards += [r for p, own in zip(prompts, groups, strict=True) for r in positivity(judge, tokenizer, p, own)]
         else:
-            _, chosen, rejected = dpo(policy, reference, held[first : first + 8], beta=1.0)
+            batch = hf.collate_pairs(held[first : first + 8])
+            _, chosen, rejected = fastpref.dpo_loss(
+                *hf.pair_logprobs(policy, batch), *hf.pair_logprobs(reference, batch)
+            )
             rewards += (((chosen - rejected).sign() + 1) / 2).tolist()  # a tie counts half
     return sum(divergences) / len(divergences), sum(rewards) / len(rewards)
 
@@ -91,7 +108,7 @@ def main(args: argparse.Namespace) -> None:
         policy, points = copy.deepcopy(reference), [start]
         optimizer = torch.optim.AdamW(policy.parameters(), args.lr, fused=True)
         for step in (progress := tqdm(range(1, args.steps + 1), desc=f"beta {beta}")):
-            loss = dpo(policy, reference, random.sample(pairs, min(args.pairs, len(pairs))), beta).loss
+            loss = dpo(policy, reference, random.sample(pairs, min(args.pairs, len(pairs))), beta)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -18,12 +18,14 @@ def assert_learns(printed):
     assert re.search(r"Backend: (torch|triton).*MiB", printed, re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["--offline"], pytest.param(["--steps=2"], marks=pytest.mark.hub)])
 def test_demo(capsys, options):
     assert main(["demo", *options]) == 0
     assert_learns(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_demo_from_a_folder_without_a_chat_template(tmp_path, capsys):
     (tokenizer := byte_tokenizer()).chat_template = None
     tokenizer.save_pretrained(tmp_path), random_llama().save_pretrained(tmp_path)

@@ -48,7 +48,7 @@ LAYOUTS = {
     "chat with options": [
         {"prompt": [user("a")], "chosen": [reply("b")], "rejected": [reply("c")]}
         | {"tools": json.dumps(tools), "chat_template_kwargs": {"think": bool(tools)}}
-        for tools in ([TOOL], [])
+        for tools in ([TOOL], None)
     ],
 }
 
@@ -95,6 +95,8 @@ def test_layouts_beyond_the_trainers():
     rows = [chat | {"prompt": "a"}, chat | {"prompt": None, "tools": None, "chat_template_kwargs": None}]
     assert hf.tokenize_pairs(tokenizer, rows) == (pairs := hf.tokenize_pairs(tokenizer, [chat] * 2))
     assert hf.tokenize_pairs(tokenizer, pairs) == pairs
+    without_tools, with_none = hf.tokenize_pairs(merging_tokenizer(), [chat, chat | {"tools": []}])
+    assert without_tools == with_none
     (apart,) = hf.tokenize_pairs(tokenizer, [{"chosen": "yes ", "rejected": "no"}])
     assert [tokenizer.decode(ids) for ids in apart.values()] == ["", "yes <eos>", "no<eos>"]
 

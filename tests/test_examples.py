@@ -44,6 +44,7 @@ def own(folder, rows):
     return "--model model --data json --data-files rows.jsonl"
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "flags", "plot"),
@@ -58,6 +59,7 @@ def test_the_default_model_and_data(example, tmp_path, name, flags, plot):
     assert (tmp_path / "outputs" / plot).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_dpo_learns_a_user_s_whole_dialogues(example, tmp_path):
     out = example("dpo_sentiment", f"{own(tmp_path, PAIRS)} --steps 3 --lr 1e-3 --beta 0.1 --max-length 250")
     assert "Left out 2 of 8 pairs" in out
@@ -65,11 +67,25 @@ def test_dpo_learns_a_user_s_whole_dialogues(example, tmp_path):
     assert "beta 0.1: reward 1.00" in out
 
 
+@pytest.mark.slow
 def test_the_reward_model_learns_a_user_s_rated_pairs(example, tmp_path):
     out = example("reward_model", f"{own(tmp_path, PAIRS)} --steps 4 --lr 1e-3 --ratings a b")
     assert "reloaded model, on 1 pairs: 1.00" in out
 
 
+@pytest.mark.slow
+def test_ratings_may_be_text_in_a_csv_file(example, tmp_path):
+    own(tmp_path, [])
+    lines = ["chosen,rejected,a,b", *(f"00{i} yes,00{i} no,4,1.5" for i in range(8))]
+    (tmp_path / "rows.csv").write_text("\n".join(lines))
+    flags = "--model model --data rows.csv --steps 4 --lr 1e-3 --ratings a b"
+    assert "reloaded model, on 1 pairs: 1.00" in example("reward_model", flags)
+    (tmp_path / "rows.csv").write_text("\n".join([*lines, "x,y,NaN,1"]))
+    with pytest.raises(SystemExit, match="Row 8 needs a number in 'a'"):
+        example("reward_model", flags)
+
+
+@pytest.mark.slow
 def test_a_resumed_rlpr_run_equals_an_unbroken_one(example, tmp_path):
     flags = own(tmp_path, [{"question": f"{i}+1?", "answer": f"00{i + 1}"} for i in range(3)]) + " --new-tokens 4"
     example("rlpr", f"{flags} --steps 4 --out whole")

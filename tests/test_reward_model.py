@@ -73,7 +73,7 @@ def test_save_load_and_export(tmp_path, family, dtype):
     model.export(tmp_path / "exported", pad_token_id=0)
     for name in ("own", "exported"):
         assert torch.equal(hf.RewardModel.from_pretrained(tmp_path / name)(IDS), model(IDS))
-    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "exported")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "exported", dtype="auto")
     assert_values(classifier(IDS).logits[:, 0], model(IDS).to(dtype))
     with pytest.raises(ValueError, match="not empty"):
         model.export(tmp_path / "own")

@@ -14,7 +14,6 @@ import transformers
 import trl
 
 import fastpref
-import fastpref.trl
 from fastpref import hf
 from fastpref._tools.cli import main
 from fastpref._tools.score.scorer import Scorer
