@@ -74,14 +74,14 @@ def test_rows_without_a_gradient_cost_no_backward_matmul(multiplied, workspace_m
     assert multiplied(weight, labels) == 1 + 2 * 0.5
 
 
-@pytest.mark.parametrize("workspace_mib", [1e-6, 0.3, 0.6, 1.2, 640])
+@pytest.mark.parametrize("workspace_mib", [1e-6, 0.27, 0.6, 1.2, 640])
 def test_the_weight_gradient_does_not_drift_at_256_pairs(workspace_mib, groups):
     hidden, weight, labels = problem(512, 2, vocabulary=1024, dtype=torch.bfloat16)
     fastpref.linear_dpo_loss(hidden, weight, labels, reference_free=True, workspace_mib=workspace_mib).loss.backward()
     wide = weight.detach().double().requires_grad_()
     fastpref.dpo_loss(*reference.sequence_logprobs(hidden.detach().double(), wide, labels).chunk(2)).loss.backward()
     assert_gradient(weight.grad, wide.grad)
-    assert groups == {0.3: [8], 0.6: [4], 1.2: [2]}.get(workspace_mib, [])
+    assert groups == {0.27: [8], 0.6: [4], 1.2: [2]}.get(workspace_mib, [])
 
 
 @pytest.mark.parametrize(

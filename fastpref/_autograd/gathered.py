@@ -38,7 +38,12 @@ def gradients(
 
 @torch.library.custom_op("fastpref::logits", mutates_args=(), tags=WAITS)
 def logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, temperature: Tensor, settings: Sequence[Number]
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor,
+    temperature: Tensor | None,
+    settings: Sequence[Number],
 ) -> Tensor:
     call = Settings.unpack(temperature, settings)
     return logits_at(call.head(weight, bias), hidden, ids, call)
@@ -53,7 +58,7 @@ def logits_backward(
     ids: Tensor,
     logits: Tensor,
     grad: Tensor,
-    temperature: Tensor,
+    temperature: Tensor | None,
     settings: Sequence[Number],
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = Settings.unpack(temperature, settings)

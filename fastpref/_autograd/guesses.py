@@ -27,10 +27,11 @@ class Guesses:
         if (gradient := self._gradient(self._values)) is None:
             return None
         own = [None if grad is None else grad.index_select(0, index) for grad in gradient]
-        for i, guess in enumerate(own):
+        for i, (made, guess) in enumerate(zip(self.made, own, strict=True)):
             if guess is not None:
-                made = torch.zeros_like(self._values[0]) if self.made[i] is None else self.made[i]
-                self.made[i] = made.index_copy_(0, index, guess)
+                self.made[i] = (torch.zeros_like(self._values[0]) if made is None else made).index_copy_(
+                    0, index, guess
+                )
         if self._check and not self._agrees(self._probe() if self._done == n else gradient):
             return None
         return GradOutputs(self._values[0].new_zeros(n) if own[0] is None else own[0], own[1])

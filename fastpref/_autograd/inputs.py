@@ -38,17 +38,23 @@ class Settings(NamedTuple):
     def load_backend(self, weight: Tensor, tokens: int) -> Backend:
         return backends.load(self.backend, weight.device, weight.dtype, multiply_adds=tokens * weight.numel())
 
-    def pack(self) -> tuple[Tensor, list[Number]]:
-        """In types that an operator may take. The temperature is a tensor, so that a new one compiles no new graph."""
-        temperature = torch.ones((), dtype=torch.float64, device="cpu") * self.temperature
+    def pack(self) -> tuple[Tensor | None, list[Number]]:
+        """In types that an operator may take.
+
+        A compiled graph gets the temperature as a tensor, because it would be compiled again for each new number.
+        """
+        tensor, temperature = None, self.temperature
+        if torch.compiler.is_compiling():
+            tensor, temperature = torch.ones((), dtype=torch.float64, device="cpu") * temperature, 1.0
+        transform = self.logit_scale, self.softcap or 0.0, temperature
         choices = backends.NAMES.index(self.backend), SCHEDULES.index(self.schedule), self.stats
-        return temperature, [self.ignore_index, self.logit_scale, self.softcap or 0.0, self.workspace_bytes, *choices]
+        return tensor, [self.ignore_index, *transform, self.workspace_bytes, *choices]
 
     @classmethod
-    def unpack(cls, temperature: Tensor | None, numbers: Sequence[Any]) -> "Settings":
-        """Shape functions cannot read the temperature, and pass None."""
-        ignore_index, logit_scale, softcap, workspace_bytes, backend, schedule, stats = numbers
-        transform = logit_scale, softcap or None, 1.0 if temperature is None else temperature.item()
+    def unpack(cls, tensor: Tensor | None, numbers: Sequence[Any]) -> "Settings":
+        """Shape functions cannot read the tensor, and pass None."""
+        ignore_index, logit_scale, softcap, temperature, workspace_bytes, backend, schedule, stats = numbers
+        transform = logit_scale, softcap or None, temperature if tensor is None else tensor.item()
         return cls(ignore_index, *transform, workspace_bytes, backends.NAMES[backend], SCHEDULES[schedule], stats)
 
 

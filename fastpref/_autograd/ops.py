@@ -33,10 +33,10 @@ def logprobs(
     labels: Tensor,
     ids: Tensor | None,
     positions: Tensor | None,
-    temperature: Tensor,
+    temperature: Tensor | None,
     settings: Sequence[Number],
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The three `Results` and the log-probs of `ids`. Then for backward the state, and the Jacobian or the cached e."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The `Results` and the log-probs of `ids`. For backward: their raw logits, the state, and the Jacobian or e."""
     call, size = Settings.unpack(temperature, settings), labels.shape[0]
     head, scored = call.head(weight, bias), _scored(labels, positions, weight, call)
     backend = call.load_backend(weight, len(scored))
@@ -59,14 +59,15 @@ def logprobs(
                 used[:, head.vocab_size :].zero_()
         results = Results.allocate(state, size, stats=call.stats, filled=rows.n == size)
         backend.write_results(head, state, head.vocab_size, results, rows.slots)
-        id_logprobs = state.new_empty(0)
+        id_logprobs, id_logits = state.new_empty(0), state.new_empty(0)
         if rows.ids is not None:
             raw = backend.gather_logits(head, rows.hidden, rows.ids)
             id_logprobs = rows.spread(sparse.id_logprobs(head, state, rows.ids, raw), size)
+            id_logits = rows.spread(raw, size)
         if positions is None:
             saved[used.numel() :].zero_()
             state = torch.nn.functional.pad(state, (0, 0, 0, room - rows.n))
-    return *results, id_logprobs, state, saved
+    return *results, id_logprobs, id_logits, state, saved
 
 
 @logprobs.register_fake
@@ -84,7 +85,8 @@ def _outputs(
     state = hidden.new_empty((room, FIELDS), dtype=wide(hidden.dtype))
     results = Results.allocate(state, labels.shape[0], stats=call.stats, filled=True)
     saved = hidden.new_empty(_saved_size(hidden, weight, room, call))
-    return *results, state.new_empty(0 if ids is None else ids.shape), state, saved
+    id_shape = 0 if ids is None else ids.shape
+    return *results, state.new_empty(id_shape), state.new_empty(id_shape), state, saved
 
 
 @torch.library.custom_op("fastpref::logprobs_backward", mutates_args=(), tags=WAITS)
@@ -96,10 +98,11 @@ def logprobs_backward(
     labels: Tensor,
     ids: Tensor | None,
     positions: Tensor | None,
+    id_logits: Tensor,
     state: Tensor,
     saved: Tensor,
     grad_outputs: Sequence[Tensor | None],
-    temperature: Tensor,
+    temperature: Tensor | None,
     settings: Sequence[Number],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of hidden, weight and bias, from those of the log-probs, the entropy and the ids' log-probs."""
@@ -114,6 +117,7 @@ def logprobs_backward(
         state[:n],
         exp_logits=_as_rows(saved, n, weight, call) if call.schedule == "cached" else None,
         jacobian=_as_rows(saved, n, weight, call) if call.schedule == "frozen_head" else None,
+        id_logits=id_logits,
     )
     grad_output = GradOutputs(state.new_zeros(labels.shape) if grad_logprobs is None else grad_logprobs, grad_entropy)
     with running_on(hidden.device):
@@ -139,17 +143,17 @@ def _as_rows(saved: Tensor, n: int, weight: Tensor, call: Settings) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     *tensors, temperature, ctx.settings = inputs
-    _, entropy, others, id_logprobs, state, saved = output
-    ctx.save_for_backward(*tensors, state, saved, temperature)
+    _, entropy, others, id_logprobs, *for_backward = output
+    ctx.save_for_backward(*tensors, *for_backward, temperature)
     ctx.has = Settings.unpack(None, ctx.settings).stats, id_logprobs.ndim == 2
     unused = [out for out, present in zip((entropy, id_logprobs), ctx.has, strict=True) if not present]
-    ctx.mark_non_differentiable(others, state, saved, *unused)
+    ctx.mark_non_differentiable(others, *for_backward, *unused)
     ctx.set_materialize_grads(False)  # so that an entropy that is only logged arrives as None
 
 
 def _differentiate(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Any, ...]:
     hidden, weight, bias, *others, temperature = ctx.saved_tensors
-    grad_logprobs, grad_entropy, _, grad_ids, _, _ = grad_outputs
+    grad_logprobs, grad_entropy, _, grad_ids, *_ = grad_outputs
     (has_entropy, has_ids), wanted = ctx.has, list(ctx.needs_input_grad[:3])
     given = [grad_logprobs, grad_entropy if has_entropy else None, grad_ids if has_ids else None]
     grads = logprobs_backward(hidden, weight, bias, wanted, *others, given, temperature, ctx.settings)

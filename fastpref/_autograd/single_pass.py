@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastpref._autograd.guesses import Guesses, residual
-from fastpref._autograd.inputs import Inputs
+from fastpref._autograd.inputs import Inputs, Settings
 from fastpref._autograd.schedule import log
 from fastpref._autograd.shared import refuse_second_derivative
 from fastpref._engine import forward
@@ -24,6 +24,7 @@ from fastpref._engine.batch import ScoredBatch
 from fastpref._engine.context import running_on
 from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.groups import group_width, keep_active_rows
+from fastpref._engine.head import Head
 from fastpref._engine.matmuls import wide
 from fastpref._engine.rows import Rows, upload
 from fastpref._engine.softmax_state import Results
@@ -54,50 +55,26 @@ class _SinglePass(torch.autograd.Function):
         assert inputs.positions is not None
         log.debug("single_pass")
         call, batch, scored = inputs.settings, Rows(hidden, inputs.labels), inputs.positions.numpy()
-        backend, head, workspace = call.load_backend(weight, len(scored)), call.head(weight, bias), call.workspace
+        backend, head = call.load_backend(weight, len(scored)), call.head(weight, bias)
         grouped, sizes = np.concatenate(groups), [len(group) for group in groups]
         order = upload(np.concatenate([grouped, np.setdiff1d(scored, grouped, assume_unique=True)]), hidden.device)
-        widths = [group_width(n, head.vocab_size, hidden.dtype, workspace) for n in sizes]
-        # One buffer serves every group, because a CPU pays for each page of fresh memory.
-        buffer = hidden.new_empty(max(n * width for n, width in zip(sizes, widths, strict=True)))
-        grads = Grads.allocate(head, hidden, len(grouped), ctx.needs_input_grad[:3])
         results = Results.allocate(
             hidden.new_empty(0, dtype=wide(hidden.dtype)), batch.n, stats=call.stats, filled=False
         )
         guesses = Guesses(loss_fn, results[: 1 + call.stats], inputs.shape, order, check=check)
-        states, done, written = [], 0, False
+        grads = Grads.allocate(head, hidden, len(grouped), ctx.needs_input_grad[:3])
 
-        for n, width in zip(sizes, widths, strict=True):
-            rows, stored = batch.take(order[done : done + n]), buffer[: n * width].view(n, width)
-            with running_on(hidden.device):
-                states.append(state := forward.cached(backend, head, rows, workspace, stored, stats=call.stats))
-                backend.write_results(head, state, head.vocab_size, results, rows.slots)
-            done += n
-            if (grad_output := guesses.advance(n)) is None:
-                log.info("loss_fn couples its units, so backward will recompute the logits")
-                grads = Grads(None, None, None)
-                break
-            with running_on(hidden.device):
-                # A GPU would stand idle while the host learnt which rows were clipped, so it multiplies them too.
-                if not hidden.is_cuda:
-                    rows, state, grad_output, stored = keep_active_rows(rows, state, grad_output, stored, grads)
-                if rows.n:
-                    cached = CachedExp(stored, disposable=True)
-                    backward(backend, head, rows, state, grad_output, cached, grads, workspace, add=written)
-                    written = True
-        buffer = stored = cached = None
-        if done < len(scored):
+        indices = order[: len(grouped)].split(sizes)
+        states, has_grads = _run_groups(backend, head, call, batch, indices, results, guesses, grads)
+        if (done := sum(len(state) for state in states)) < len(scored):
             with running_on(hidden.device):
                 rows = batch.take(order[done:])
-                states.append(forward.score(backend, head, rows, workspace, stats=call.stats))
+                states.append(forward.score(backend, head, rows, call.workspace, stats=call.stats))
                 backend.write_results(head, states[-1], head.vocab_size, results, rows.slots)
 
         ctx.settings, ctx.scored = call, scored
-        state = torch.cat(states)[order.argsort()]
-        if not written or grad_output is None:
-            ctx.save_for_backward(hidden, weight, bias, inputs.labels, state, *[None] * 5)
-        else:
-            ctx.save_for_backward(hidden, weight, bias, inputs.labels, state, *guesses.made, *grads)
+        state, guessed = torch.cat(states)[order.argsort()], (*guesses.made, *grads) if has_grads else [None] * 5
+        ctx.save_for_backward(hidden, weight, bias, inputs.labels, state, *guessed)
         ctx.mark_non_differentiable(*([] if call.stats else [results.entropy]))
         ctx.set_materialize_grads(False)
         return results.logprobs, results.entropy, state.new_zeros(())
@@ -124,6 +101,42 @@ class _SinglePass(torch.autograd.Function):
                     if grad is not None:
                         grad.add_(more)
         return *grads, *[None] * 4
+
+
+def _run_groups(
+    backend: Backend,
+    head: Head,
+    call: Settings,
+    batch: Rows,
+    groups: Sequence[Tensor],
+    results: Results,
+    guesses: Guesses,
+    grads: Grads,
+) -> tuple[list[Tensor], bool]:
+    """The states of the groups that were scored, and whether `grads` now holds the product of all the guesses."""
+    device, states, written = batch.hidden.device, [], False
+    shapes = [
+        (len(index), group_width(len(index), head.vocab_size, batch.hidden.dtype, call.workspace)) for index in groups
+    ]
+    # One buffer serves every group, because a CPU pays for each page of fresh memory.
+    buffer = batch.hidden.new_empty(max(n * width for n, width in shapes))
+    for index, (n, width) in zip(groups, shapes, strict=True):
+        rows, stored = batch.take(index), buffer[: n * width].view(n, width)
+        with running_on(device):
+            states.append(state := forward.cached(backend, head, rows, call.workspace, stored, stats=call.stats))
+            backend.write_results(head, state, head.vocab_size, results, index)
+        if (grad_output := guesses.advance(n)) is None:  # under the caller's autocast, as the loss itself will be
+            log.info("loss_fn couples its units, so backward will recompute the logits")
+            return states, False
+        with running_on(device):
+            # A GPU would stand idle while the host learnt which rows were clipped, so it multiplies them too.
+            if device.type != "cuda":
+                rows, state, grad_output, stored = keep_active_rows(rows, state, grad_output, stored, grads)
+            if rows.n:
+                cached = CachedExp(stored, disposable=True)
+                backward(backend, head, rows, state, grad_output, cached, grads, call.workspace, add=written)
+                written = True
+    return states, written
 
 
 def _scaled(backend: Backend, grad: Tensor, scale: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class ShardedLogprobs(torch.autograd.Function):
         head, backend = call.head(weight, bias, shard.start), call.load_backend(weight, len(scored))
         state = hidden.new_empty((0, FIELDS), dtype=wide(hidden.dtype))
         results = Results.allocate(state, size, stats=call.stats, filled=len(scored) == size)
-        id_logprobs = state.new_zeros(0 if ids is None else ids.shape)
+        id_logprobs, id_logits = state.new_zeros(0 if ids is None else ids.shape), None
         if len(scored):
             with running_on(hidden.device):
                 rows = Rows(hidden, inputs.labels, None, ids).select(scored)
@@ -49,8 +49,9 @@ class ShardedLogprobs(torch.autograd.Function):
                 if rows.ids is not None:
                     raw = _reduced(backend.gather_logits(head, rows.hidden, rows.ids), shard)
                     id_logprobs = rows.spread(sparse.id_logprobs(head, state, rows.ids, raw), size)
+                    id_logits = rows.spread(raw, size)
         ctx.settings, ctx.shard, ctx.scored = call, shard, scored
-        ctx.save_for_backward(hidden, weight, bias, inputs.labels, ids, state)
+        ctx.save_for_backward(hidden, weight, bias, inputs.labels, ids, id_logits, state)
         ctx.mark_non_differentiable(*results[1 + call.stats :], *([id_logprobs] if ids is None else []))
         ctx.set_materialize_grads(False)
         return *results, id_logprobs
@@ -60,9 +61,10 @@ class ShardedLogprobs(torch.autograd.Function):
     def backward(
         ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None, unused: None, grad_ids: Tensor | None
     ) -> tuple[Any, ...]:
-        (hidden, weight, bias, labels, ids, state), call = ctx.saved_tensors, ctx.settings
+        (hidden, weight, bias, labels, ids, id_logits, state), call = ctx.saved_tensors, ctx.settings
         backend, head = call.load_backend(weight, len(ctx.scored)), call.head(weight, bias, ctx.shard.start)
-        batch = ScoredBatch(backend, head, call.workspace, Rows(hidden, labels, None, ids), ctx.scored, state)
+        rows = Rows(hidden, labels, None, ids)
+        batch = ScoredBatch(backend, head, call.workspace, rows, ctx.scored, state, id_logits=id_logits)
         given = GradOutputs(state.new_zeros(labels.shape) if grad_logprobs is None else grad_logprobs, grad_entropy)
         with running_on(hidden.device):
             grads = batch.gradients(given, grad_ids, ctx.needs_input_grad[:3], state.dtype)

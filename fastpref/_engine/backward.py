@@ -7,6 +7,7 @@ gradient is finished and rounded once, with no float32 V × H buffer.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -72,6 +73,7 @@ def backward(
         backend.exp_to_grads(chunk, state[block], terms[block], exp_logits, out)
         return out
 
+    multiply_into = partial(backend.multiply_into, scratch_bytes=workspace.scratch_bytes)
     for columns, blocks, scratch in _chunks(backend, head, rows, cached, cached_columns, entropy, grads, workspace):
         weight_grad = target = None if grads.weight is None else grads.weight[columns]
         if target is not None and len(blocks) > 1:
@@ -79,12 +81,12 @@ def backward(
         for block in blocks:
             grad, more = logit_grads(columns, block, scratch), add or block.start > 0
             if summed is not None:
-                backend.multiply_into(summed[block], grad, head.weight[columns], add=columns.start > 0)
+                multiply_into(summed[block], grad, head.weight[columns], add=columns.start > 0)
             if weight_grad is not None:
-                backend.multiply_into(weight_grad, grad.T, scaled[block], add=more)
+                multiply_into(weight_grad, grad.T, scaled[block], add=more)
             if grads.bias is not None:
                 column = factors[block, None].to(grad.dtype, memory_format=torch.contiguous_format, copy=True)
-                backend.multiply_into(grads.bias[columns, None], grad.T, column, add=more)
+                multiply_into(grads.bias[columns, None], grad.T, column, add=more)
         if target is not None and weight_grad is not None and weight_grad is not target:
             target.copy_(weight_grad)
     if summed is not None and grads.hidden is not None:

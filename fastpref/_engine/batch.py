@@ -25,6 +25,7 @@ class ScoredBatch(NamedTuple):
     state: Tensor  # [n, FIELDS]
     exp_logits: Tensor | None = None  # [n, columns], from the cached schedule
     jacobian: Tensor | None = None  # [n, H], from the frozen_head schedule
+    id_logits: Tensor | None = None  # [N, K], raw, if the batch has ids
 
     def gradients(
         self,
@@ -34,7 +35,7 @@ class ScoredBatch(NamedTuple):
         hidden_dtype: torch.dtype | None = None,
     ) -> Grads:
         """The `wanted` gradients. `grad_ids` is that of the log-probs of the batch's ids, if it has any."""
-        backend, head, _, batch, scored, state, _, _ = self
+        backend, head, batch = self.backend, self.head, self.batch
         if batch.ids is not None and grad_ids is not None:
             grad_ids = grad_ids.masked_fill(batch.ids < 0, 0)
             grad_output = grad_output._replace(logprobs=grad_output.logprobs + grad_ids.sum(1))
@@ -42,12 +43,11 @@ class ScoredBatch(NamedTuple):
             grads = self._from_jacobian(self.jacobian, grad_output)
         else:
             grads = self.from_rows(self.active(grad_output), grad_output, wanted, hidden_dtype)
-        if batch.ids is not None and len(scored):
-            state = self._scored_rows().spread(state, batch.n)
-            raw = backend.gather_logits(head, hidden := batch.hidden.contiguous(), batch.ids)
+        if batch.ids is not None and self.id_logits is not None and len(self.scored):
+            state = self._scored_rows().spread(self.state, batch.n)
             terms = backend.gradient_terms(head, state, *grad_output)
-            values = sparse.id_logit_grads(head, state, terms, batch.ids, raw, grad_ids)
-            sparse.multiply_out(backend, head, hidden, batch.ids, raw, values, grads, add=True)
+            values = sparse.id_logit_grads(head, state, terms, batch.ids, self.id_logits, grad_ids)
+            sparse.multiply_out(backend, head, batch.hidden, batch.ids, self.id_logits, values, grads, add=True)
         return grads
 
     def active(self, grad_output: GradOutputs) -> np.ndarray:

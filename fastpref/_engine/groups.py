@@ -1,5 +1,7 @@
 """How the single pass divides a batch, if it should run at all."""
 
+from bisect import bisect_left
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ MOST_GROUPS = {torch.bfloat16: 8, torch.float32: 64, torch.float64: 64}
 """The weight gradient is rounded once a group. Eight roundings to bfloat16 add 3e-3, and keep the total under 5e-3."""
 
 _LEAST_CACHED = 1 / 4  # of a group's columns; below that, the passes over the weight gradient cost what is saved
+_NEARLY_ALL = 0.96  # to recompute the rest costs less than another group's pass over the weight and its gradient
 
 
 def plan_groups(
@@ -23,29 +26,41 @@ def plan_groups(
     Groups are as few as fit the workspace. If that would be too many, they grow, and recompute the columns that do
     not fit.
     """
-    fits = workspace.storage // (padded(vocab_size) * dtype.itemsize)
-    if dtype not in MOST_GROUPS or len(positions) <= fits:
+    row_bytes = padded(vocab_size) * dtype.itemsize
+    if dtype not in MOST_GROUPS or len(positions) * row_bytes <= workspace.storage:
         return None
     order = np.argsort(units, kind="stable")
     ends = np.append(np.flatnonzero(np.diff(units[order])) + 1, len(order))
     most = MOST_GROUPS[torch.float32 if frozen else dtype]
-    count = min(len(_cuts(ends, fits, most)), most)
 
-    low, high = 1, len(order)  # the lowest height that needs no more groups makes them even
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(_cuts(ends, middle, count)) <= count else (middle + 1, high)
-    groups = [np.sort(positions[rows]) for rows in np.split(order, _cuts(ends, low, count)[:-1])]
+    def cached_share(cuts: list[int]) -> float:
+        sizes = np.diff(cuts, prepend=0).tolist()
+        cached = sum(n * min(group_width(n, vocab_size, dtype, workspace), vocab_size) for n in sizes)
+        return cached / (len(order) * vocab_size)
 
-    cached = sum(
-        len(group) * min(group_width(len(group), vocab_size, dtype, workspace), vocab_size) for group in groups
-    )
-    return groups if len(groups) > 1 and cached >= _LEAST_CACHED * len(order) * vocab_size else None
+    cuts = _even_cuts(ends, workspace.size // row_bytes, most)  # these may overflow by the backend's share
+    if cached_share(cuts) < _NEARLY_ALL:
+        cuts = _even_cuts(ends, _group_bytes(workspace) // row_bytes, most)
+    if cached_share(cuts) < _LEAST_CACHED:
+        return None
+    return [np.sort(positions[rows]) for rows in np.split(order, cuts[:-1])]
 
 
 def group_width(n: int, vocab_size: int, dtype: torch.dtype, workspace: Workspace) -> int:
-    """The columns of e that a group stores. It may fill the workspace, because the others are recomputed over it."""
-    return cached_columns(workspace.storage // dtype.itemsize, n, vocab_size)
+    """The columns of e that a group of `n` rows stores."""
+    return cached_columns(_group_bytes(workspace) // dtype.itemsize, n, vocab_size)
+
+
+def _group_bytes(workspace: Workspace) -> int:
+    """A group's e needs no room beside it, because the other columns are recomputed into the same memory."""
+    return workspace.size - workspace.scratch_bytes
+
+
+def _even_cuts(ends: np.ndarray, height: int, most: int) -> list[int]:
+    """As many groups as `height` takes, up to `most`, at the lowest height that needs no more."""
+    count = min(len(_cuts(ends, height, most)), most)
+    heights = range(int(ends[-1]) + 1)
+    return _cuts(ends, bisect_left(heights, True, key=lambda lower: len(_cuts(ends, lower, count)) <= count), count)
 
 
 def _cuts(ends: np.ndarray, height: int, most: int) -> list[int]:

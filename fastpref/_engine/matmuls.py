@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastpref._engine import cublas
-from fastpref._engine.workspace import MIB, cut
+from fastpref._engine.workspace import cut
 
 _SLAB = 512  # without a mixed-precision matmul, operands are widened this many rows and columns at a time
 
@@ -38,7 +38,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
-def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int = 20 * MIB) -> None:
+def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
     """`out = a @ b`, or `out += a @ b`, rounded once. `out` has the operands' dtype or the wide one."""
     stays_narrow = a.is_cpu and a.dtype == torch.bfloat16 and has_bfloat16_instructions()
     if a.is_cuda:

@@ -58,6 +58,11 @@ def scored_positions(host_labels: Tensor, ignore_index: int, vocab_size: int) ->
     return scored.nonzero()[0]
 
 
+def put_in_rows(block: Tensor, columns: Tensor, values: Tensor) -> None:
+    """`block.scatter_(1, columns, values)`, which on a CPU would widen a copy of a whole 16-bit block."""
+    block[torch.arange(block.shape[0], device=block.device)[:, None], columns] = values
+
+
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """From pinned memory, so that the host does not wait for the work already queued."""
     tensor = torch.from_numpy(values)

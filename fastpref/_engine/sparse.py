@@ -11,7 +11,7 @@ from torch import Tensor
 from fastpref._engine.backends.protocol import Backend
 from fastpref._engine.grads import Grads
 from fastpref._engine.head import Head
-from fastpref._engine.rows import Rows
+from fastpref._engine.rows import Rows, put_in_rows
 from fastpref._engine.softmax_state import MASKED, SoftmaxState, total
 
 
@@ -54,7 +54,7 @@ def multiply_out(
         return
     columns, order = columns.int().sort(stable=True)
     offsets = torch.searchsorted(columns, torch.arange(head.vocab_size + 1, dtype=torch.int32, device=ids.device))
-    transposed = offsets, order // count, values[order]
+    transposed = offsets, order.div(count, rounding_mode="trunc"), values[order]
     if grads.weight is not None:
         backend.sparse_multiply_into(grads.weight, *transposed, hidden, add=add)
     if grads.bias is not None:
@@ -76,5 +76,5 @@ def leave_out_ids(block: Tensor, head: Head, rows: Rows) -> None:
     columns.masked_fill_(columns >= head.vocab_size, -1)
     # An id outside the block repeats the write of one inside it. A row with none rewrites its first entry unchanged.
     inside = columns.amax(1, keepdim=True)
-    values = block[:, :1].masked_fill(inside >= 0, 0).expand(columns.shape)
-    block.scatter_(1, torch.where(columns < 0, inside.clamp(min=0), columns), values)
+    values = block[:, :1].masked_fill(inside >= 0, 0)
+    put_in_rows(block, torch.where(columns < 0, inside.clamp(min=0), columns), values)

@@ -71,7 +71,7 @@ def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | Non
     _kernels.scale_rows(source, factors, out, index)
 
 
-def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int = 20 * MIB) -> None:
+def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
     _kernels.multiply_into(out, a, b, add, _is_paired(a), scratch_bytes)
 
 

@@ -70,5 +70,5 @@ class Backend(Protocol):
     def scale_rows(self, source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
         """`out[index] = source * factors[:, None]`, rounded once."""
 
-    def multiply_into(self, out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+    def multiply_into(self, out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
         """`out = a @ b`, or `out += a @ b`, rounded once. `out` has the operands' dtype or the wide one."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastpref._engine.backends.torch_sparse import gather_logits, sparse_multiply_into
 from fastpref._engine.head import Head
 from fastpref._engine.matmuls import multiply_into, product, wide
-from fastpref._engine.rows import Rows
+from fastpref._engine.rows import Rows, put_in_rows
 from fastpref._engine.softmax_state import (
     FIELDS,
     MASKED,
@@ -157,7 +157,7 @@ def _label_columns(head: Head, rows: Rows) -> tuple[Tensor, Tensor]:
 
 def _put_at_labels(block: Tensor, head: Head, rows: Rows, values: Tensor) -> None:
     columns, here = _label_columns(head, rows)
-    block.scatter_(1, columns, torch.where(here, values.to(block.dtype), block.gather(1, columns)))
+    put_in_rows(block, columns, torch.where(here, values.to(block.dtype), block.gather(1, columns)))
 
 
 def _blocks(head: Head, rows: Rows, scratch_bytes: int) -> tuple[list[slice], list[slice]]:

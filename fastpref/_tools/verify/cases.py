@@ -110,7 +110,7 @@ def check(
     *,
     check_schedule: bool = False,
 ) -> list[Finding]:
-    """With `check_schedule`, another schedule than the route's is a failure. A problem may be too small for that one."""
+    """With `check_schedule`, any schedule but the route's is a failure. A problem may be too small for that one."""
     route, (tensors, labels) = SCHEDULES[name], problem.tensors(dtype, device, seed)
     logits_mib = max(int((labels != -100).sum()), 1) * padded(problem.vocab_size) * dtype.itemsize / MIB
     noise = torch.randn((3, *labels.shape), generator=torch.Generator().manual_seed(seed + 1)).to(device)

@@ -76,7 +76,8 @@ def rlpr(call: Call, entropy_coef: float = 0) -> Outcome:
         stats, mask = reference.token_stats(*call.inputs, **call.options), call.inputs[2] != -100
         loss = fastpref.rlpr_loss(stats.logprobs, old, call.noise[0], mask, entropy=stats.entropy, **common).loss
     else:
-        loss = fastpref.linear_rlpr_loss(*call.inputs, old, call.noise[0], **common, **call.options).loss
+        hidden, weight, labels = call.inputs
+        loss = fastpref.linear_rlpr_loss(hidden, weight, labels, old, call.noise[0], **common, **call.options).loss
     return loss, {"loss": loss}
 
 
