@@ -1,0 +1,76 @@
+"""OpenRLHF without a GPU. As a script, it runs OpenRLHF's own training commands and records what they log."""
+
+import importlib
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import einops
+import torch
+from transformers import modeling_flash_attention_utils as flash
+
+
+def load(name):
+    """Import a module of OpenRLHF, which imports FlashAttention and vLLM. It runs only the former's padding helpers."""
+    padding = SimpleNamespace(
+        unpad_input=flash._unpad_input,
+        pad_input=flash._pad_input,
+        index_first_axis=lambda tensor, indices: tensor[indices],
+        rearrange=einops.rearrange,
+    )
+    importlib.import_module("deepspeed")  # first, so that it finds none of the stand-ins
+    stand_ins = {"flash_attn.bert_padding": padding}
+    stand_ins |= dict.fromkeys(["flash_attn.utils.distributed", "openrlhf.trainer.ray.vllm_engine"], mock.Mock())
+    sys.modules.update(stand_ins)
+    return importlib.import_module(name)
+
+
+def in_float32(configure):
+    def configured(*arguments, **options):
+        config = configure(*arguments, **options) | {"bf16": {"enabled": False}}
+        config.get("optimizer", {}).get("params", {})["torch_adam"] = True  # DeepSpeed's own would be compiled
+        return config
+
+    return configured
+
+
+def command(name, arguments):
+    """The logs of `openrlhf.cli.<name>`, in float32 and with the CPU wherever it names CUDA."""
+    module = load("openrlhf.utils.deepspeed.deepspeed")
+    strategy, mesh, logs = module.DeepspeedStrategy, module.init_device_mesh, []
+    configs = {name: in_float32(getattr(strategy, name)) for name in ("get_ds_train_config", "get_ds_eval_config")}
+    reduce = strategy.all_reduce
+
+    def recording(self, data, op="mean"):
+        reduced = reduce(self, data, op)
+        logs.extend([reduced] if isinstance(data, dict) else [])
+        return reduced
+
+    with (
+        mock.patch.multiple(strategy, all_reduce=recording, **configs),
+        mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None),  # gloo needs no compiler
+        mock.patch.object(module, "init_device_mesh", lambda device, *shape, **names: mesh("cpu", *shape, **names)),
+        mock.patch.multiple(torch.cuda, set_device=mock.Mock(), synchronize=mock.Mock(), current_device=lambda: "cpu"),
+        mock.patch.object(sys, "argv", [name, *arguments]),
+    ):
+        runpy.run_module(f"openrlhf.cli.{name}", run_name="__main__")
+    return logs
+
+
+if __name__ == "__main__":
+    import fastpref.openrlhf
+
+    torch.distributed.init_process_group("gloo")
+    results, commands = {}, json.loads(sys.argv[2])
+    for way, options in {"stock": None, "patched": {}, "packed": {"pack": True}}.items():
+        if options is not None:
+            fastpref.openrlhf.patch(load("openrlhf.models").Actor, **options)
+        results[way] = {name: command(name, arguments) for name, arguments in commands.items()}
+    if torch.distributed.get_rank() == 0:
+        Path(sys.argv[1]).write_text(json.dumps(results), encoding="utf-8")
+    torch.distributed.barrier()
+    os._exit(0)  # gloo's threads can outlive the group, and then sometimes abort the interpreter's shutdown
