@@ -269,7 +269,7 @@ LONG_ROPE = {"rope_type": "longrope", "factor": 4.0, "original_max_position_embe
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "bloom", "mamba", "longrope"])
+@pytest.mark.parametrize("family", ["llama", "bloom", "lfm2", "longrope"])
 def test_no_pass_exceeds_the_budget(family):
     if family == "longrope":
         factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
