@@ -12,26 +12,33 @@ import torch
 import transformers
 from common import count, load_model, load_rows, make_parser, sample
 from matplotlib.figure import Figure
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import trange
 
 import fastpref
 from fastpref import hf
 
+MODE = "R1_nothink"
 # A small model uses the tags only once it has seen them used.
 SHOWN = [
-    {"role": "system", "content": "Work it out, then give the result in <answer> tags."},
-    {"role": "user", "content": "What is 3 plus 4?"},
+    *hf.rlpr_prompt("What is 3 plus 4?", mode=MODE),
     {"role": "assistant", "content": "3 + 4 = 7. <answer>7</answer>"},
-    {"role": "user", "content": "A box has 9 pens and 4 are taken. How many are left?"},
+    *hf.rlpr_prompt("A box has 9 pens and 4 are taken. How many are left?", mode=MODE),
     {"role": "assistant", "content": "9 - 4 = 5. <answer>5</answer>"},
 ]
 MOST_ROUNDS = 3  # of sampling in a step, to make up for the prompts that the filter drops
+
+
+class Task(NamedTuple):
+    prompt: list[int]
+    reference: str
 
 
 class Group(NamedTuple):
     prompt: list[int]
     responses: list[list[int]]
     rewards: torch.Tensor
+    scorable: torch.Tensor
 
 
 def sums(size: int) -> list[tuple[str, str]]:
@@ -48,23 +55,33 @@ def sums(size: int) -> list[tuple[str, str]]:
     return questions
 
 
-def roll_out(model: Any, scorer: hf.RLPRScorer, tasks: list[tuple[str, str]], args: argparse.Namespace) -> list[Group]:
-    tokenizer, (texts, references) = scorer.tokenizer, zip(*tasks, strict=True)
-    prompts = tokenizer(list(texts), add_special_tokens=False).input_ids
+def roll_out(model: Any, scorer: hf.RLPRScorer, tasks: list[Task], args: argparse.Namespace) -> list[Group]:
+    tokenizer, prompts = scorer.tokenizer, [task.prompt for task in tasks]
     groups = sample(model, tokenizer, prompts, args.rollouts, args.new_tokens, args.temperature)
-    responses = [tokenizer.batch_decode(group, skip_special_tokens=True) for group in groups]
-    rewards = scorer.score(texts, responses, references).rewards
-    return [Group(*parts) for parts in zip(prompts, groups, rewards, strict=True)]
+    responses = [tokenizer.batch_decode(group) for group in groups]
+    scores = scorer.score(prompts, responses, [task.reference for task in tasks])
+    return [Group(*parts) for parts in zip(prompts, groups, scores.rewards, scores.scorable, strict=True)]
 
 
 def update(model: Any, optimizer: torch.optim.Optimizer, groups: list[Group], temperature: float) -> None:
-    prompts, responses, rewards = zip(*groups, strict=True)
-    batch = hf.pack_groups(prompts, responses)
-    stats = hf.group_stats(model, batch, temperature=temperature)
-    advantages = fastpref.group_advantages(torch.stack(rewards)).flatten().to(model.device)
-    # With one update for each batch of rollouts, the policy that sampled them is this one.
-    old_logprobs, mask = stats.logprobs.detach(), batch.mask.to(model.device)
-    fastpref.rlpr_loss(stats.logprobs, old_logprobs, advantages, mask, entropy=stats.entropy).loss.backward()
+    def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
+        tensors = [torch.tensor(row) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=filler).to(model.device)
+
+    rollouts = [(group.prompt, response) for group in groups for response in group.responses]
+    ids = padded([prompt + response for prompt, response in rollouts], 0)
+    attention_mask = padded([[1] * len(prompt + response) for prompt, response in rollouts], 0)
+    labels = padded([[-100] * len(prompt) + response for prompt, response in rollouts], -100)
+    advantages = fastpref.group_advantages(torch.stack([group.rewards for group in groups])).flatten().to(model.device)
+
+    def loss_fn(logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
+        # With one update for each batch of rollouts, the policy that sampled them is this one.
+        return fastpref.rlpr_loss(logprobs, logprobs.detach(), advantages, labels[:, 1:] != -100, entropy=entropy).loss
+
+    # Packing drops the padding, and feeds the worked examples once and each question once.
+    hf.model_loss(
+        model, ids, labels, loss_fn, attention_mask, pack=True, entropy=True, temperature=temperature
+    ).loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -79,14 +96,9 @@ def main(args: argparse.Namespace) -> None:
     transformers.set_seed(args.seed)
     rows = load_rows(args, **dict.fromkeys(args.columns, str))
     model, tokenizer = load_model(args)
-
-    def render(question: str) -> str:
-        chat = [*SHOWN, {"role": "user", "content": question}]
-        return str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-
+    scorer = hf.RLPRScorer(model, tokenizer, mode=MODE, temperature=args.temperature)
     questions = [(row[args.columns[0]], row[args.columns[1]]) for row in rows] or sums(args.questions)
-    tasks = [(render(question), reference) for question, reference in questions]
-    scorer = hf.RLPRScorer(model, tokenizer, mode="R1_nothink", temperature=args.temperature)
+    tasks = [Task(scorer.tokenize(SHOWN + hf.rlpr_prompt(text, mode=MODE)), answer) for text, answer in questions]
     std_filter = fastpref.StdFilter(ema_start=1, filter_start=3)  # the paper's 6 and 11 suit a longer run
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, weight_decay=0.01, fused=True)
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "filter": std_filter, "scorer": scorer}
@@ -116,7 +128,8 @@ def main(args: argparse.Namespace) -> None:
             update(model, optimizer, kept, args.temperature)
         std_filter.step()
         history.append((torch.cat([group.rewards for group in sampled]).mean().item(), len(kept) / len(sampled)))
-        progress.set_postfix(reward=history[-1][0], kept=history[-1][1])
+        scorable = torch.cat([group.scorable for group in sampled]).float().mean().item()
+        progress.set_postfix(reward=history[-1][0], kept=history[-1][1], scorable=scorable)
         if step % args.save_every == 0 or step == args.steps:
             state = {name: part.state_dict() for name, part in parts.items()} | {"history": history}
             torch.save(state, partial := checkpoint.with_suffix(".partial"))

@@ -47,7 +47,7 @@ def divisor(name: str, count: float | Tensor) -> Tensor | float:
 
 def logistic(x: Tensor, scale: float = 1.0) -> Tensor:
     """ℓ(scale · x), where ℓ(x) = −log σ(x). Past the threshold, softplus is its argument even in float64."""
-    return torch.nn.functional.softplus(x * -scale, threshold=40)
+    return torch.nn.functional.softplus(x if scale == -1 else x * -scale, threshold=40)
 
 
 def widened(values: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastpref._losses.common import PreferenceOutput, check_alike
-from fastpref._losses.dpo_formulas import loss_names, reads  # noqa: F401
 from fastpref._losses.dpo_objective import DPOObjective
 from fastpref._losses.options import FDivergence, LossType, PairReduction
 

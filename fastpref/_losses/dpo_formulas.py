@@ -16,6 +16,7 @@ class Terms(NamedTuple):
 
     policy: Tensor  # P, [2, B]
     ratios: Tensor  # h = P − Q, [2, B]
+    rewards: Tensor  # β·h, [2, B], whose rows are u and v
     reference: Tensor | None  # Q, [2, B]
     lengths: Tensor | None  # n, [2, B], at least 1
     nll: Tensor | None  # of the chosen tokens, as a mean over the batch's tokens
@@ -77,7 +78,7 @@ def _sft(t: Terms) -> Tensor:
 
 def _of_rewards(loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Terms], Tensor]:
     """A formula in u = β·h_c and v = β·h_r."""
-    return lambda t: loss(*(t.beta * t.ratios).unbind())
+    return lambda t: loss(*t.rewards.unbind())
 
 
 def _sppo_hard(t: Terms) -> Tensor:
@@ -133,6 +134,8 @@ FORMULAS = {
     "orpo": Formula(_orpo, ("nll", "lengths")),
     "cpo": Formula(lambda t: _sft(t) + _sigmoid(gap(t.policy), t), ("nll", "epsilon")),
 }
+# The default loss, written in the rewards that are returned anyway, which saves a kernel launch.
+PLAIN_SIGMOID = Formula(_of_rewards(lambda u, v: logistic(v - u, -1)), ("reference",))
 
 
 def loss_names(loss_type: str | Sequence[str]) -> list[str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastpref._common.checks import check_choice, check_number
 from fastpref._losses.common import PreferenceOutput, check_alike, check_reduction, divisor, reduce_pairs, widened
 from fastpref._losses.divergences import divergence_losses
-from fastpref._losses.dpo_formulas import FORMULAS, Terms, loss_names, reads
+from fastpref._losses.dpo_formulas import FORMULAS, PLAIN_SIGMOID, Terms, loss_names, reads
 from fastpref._losses.options import FDivergence, LossType, PairReduction
 
 _DIVERGENCES = get_args(FDivergence)
@@ -52,7 +52,7 @@ class DPOObjective:
 
     def output(self, logps: Tensor, sft_logps: Tensor | None = None) -> PreferenceOutput:
         terms = self._terms(logps, sft_logps)
-        rewards = self.beta * terms.ratios.detach()
+        rewards = terms.rewards.detach()
         if terms.lengths is not None and all(name in ("simpo", "orpo") for name in self.names):
             rewards = rewards / terms.lengths
         return PreferenceOutput(self._loss(terms, check_range=True), rewards[0], rewards[1])
@@ -79,7 +79,7 @@ class DPOObjective:
             given = sft_logps if self.sft_logps is None else self.sft_logps
             nll = self._nll(policy[0] if given is None else widened(given))
         settings = self.beta, self.label_smoothing, self.discopop_tau, self.simpo_gamma
-        return Terms(policy, ratios, reference, lengths, nll, *settings)
+        return Terms(policy, ratios, self.beta * ratios, reference, lengths, nll, *settings)
 
     def _nll(self, chosen_logps: Tensor) -> Tensor:
         if self.chosen_lengths is None:
@@ -95,7 +95,8 @@ class DPOObjective:
     def _loss(self, terms: Terms, *, check_range: bool) -> Tensor:
         parts = []
         for name, share in zip(self.names, self.loss_weights or [1] * len(self.names), strict=True):
-            formula = FORMULAS[name]
+            is_plain = (name, self.f_divergence, self.label_smoothing) == ("sigmoid", "reverse_kl", 0)
+            formula = PLAIN_SIGMOID if is_plain else FORMULAS[name]
             if "f" in formula.reads:
                 lengths = terms.lengths if "lengths" in formula.reads else None
                 divergence = terms.ratios, lengths, self.f_divergence, self.f_alpha

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastpref._losses.common import check_alike
 from fastpref._losses.options import TokenAggregation
-from fastpref._losses.rlpr_objective import ENTROPY_COEF, RLPRObjective, RLPROutput, per_token  # noqa: F401
+from fastpref._losses.rlpr_objective import ENTROPY_COEF, RLPRObjective, RLPROutput
 
 
 def rlpr_loss(
