@@ -274,8 +274,9 @@ def test_evaluation_reaches_compiled_layers():
     torch.compiler.reset()
     model = tiny("gpt2")
     expected = model(IDS).logits
-    for layer in model.train().transformer.h:
-        layer.compile(backend="eager")
+    layers = model.train().transformer.h
+    layers[0].compile(backend="eager")
+    layers[1] = torch.compile(layers[1], backend="eager")
     with torch.no_grad():
         assert not torch.equal(model(IDS, use_cache=False).logits, expected)
     assert_values(ModelHandle.of(model).evaluate(lambda: model(IDS, use_cache=False).logits), expected)

@@ -99,7 +99,7 @@ def test_a_loss_and_its_own_parameter(family, pack, units, entropy):
     def loss_fn(*values):
         return pairwise(*values, beta=beta)
 
-    found = hf.model_loss(model, ids, labels, loss_fn, mask, pack, units=units, entropy=entropy, workspace_mib=0.004)
+    found = hf.model_loss(model, ids, labels, loss_fn, mask, pack, units=units, entropy=entropy, workspace_mib=0.01)
     expected = at_labels(one_by_one(model, ids, mask), labels)[: 1 + entropy]
     assert_values(found.loss, loss_fn(*expected), 1e-4)
     assert_values(torch.stack(found[1 : 2 + entropy]), torch.stack(expected), 1e-4)

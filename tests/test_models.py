@@ -287,6 +287,15 @@ def test_dora_on_the_head_is_refused():
         hf.model_logprobs(with_lora(tiny(), target_modules=["lm_head"], use_dora=True), IDS, IDS)
 
 
+def test_what_an_adapter_on_the_head_would_hide_is_refused():
+    model = with_lora(tiny(), target_modules=["lm_head"])
+    with pytest.raises(ValueError, match="given adapter_names"):
+        hf.model_logprobs(model, IDS, IDS, adapter_names=["default", "__base__"])
+    model.lm_head.base_layer.register_forward_hook(lambda _, h, z: z * 2)
+    with pytest.raises(ValueError, match="inside its adapter"):
+        hf.model_logprobs(model, IDS, IDS)
+
+
 def test_prompt_tuning():
     import peft
 

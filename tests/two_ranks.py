@@ -22,7 +22,7 @@ from tests.helpers import assert_gradient, assert_values, problem
 from tests.models import V, tiny, with_lora
 
 CALLS = ("stats", "pairs", "loss", "packed loss")
-WORKSPACE_MIB = 0.03  # holds one pair's exponentials, but not two
+WORKSPACE_MIB = 0.02  # holds one pair's exponentials, but not two
 
 
 def shard(model, own_head=False, **options):
@@ -59,7 +59,7 @@ def assert_same_step(wrapped, single, call, idle, backward=torch.Tensor.backward
     (sum(losses) / 2).backward()
     with schedules_run() as ran:
         backward(loss := loss_on(wrapped, dist.get_rank(), call, idle))
-    assert ("single_pass" in ran) == ("loss" in call and single.lm_head.weight.requires_grad) or idle
+    assert ("single_pass" in ran) == ("loss" in call) or idle
     assert_values(loss, losses[dist.get_rank()])
     for ours, theirs in zip(wrapped.parameters(), single.parameters(), strict=True):
         if theirs.requires_grad:

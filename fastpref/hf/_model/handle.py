@@ -107,7 +107,7 @@ class ModelHandle(NamedTuple):
         changed = {
             (module, "training"): mode
             for module, mode in modes.items()
-            if module.training != mode and not runs_forward_of(module, nn.Linear)
+            if vars(module).get("training", mode) != mode and not runs_forward_of(module, nn.Linear)
         }
         return overriding(Overrides(attributes=changed), torch.no_grad()(function))
 

@@ -30,8 +30,10 @@ def with_head_replaced(handle: ModelHandle, run: Callable[[], Any], replacement:
     """`run()`, in which the head must be called once."""
     calls: list[nn.Module] = []
 
-    def forward(layer: Any, original: object, hidden: Tensor) -> Tensor:
+    def forward(layer: Any, original: object, hidden: Tensor, **others: object) -> Tensor:
         calls.append(layer)
+        if others:
+            raise refusal(handle, f"is given {next(iter(others))} besides the hidden states")
         if is_distributed(getattr(layer, "base_layer", layer).weight):
             raise refusal(handle, "is tensor-parallel")
         return replacement(_operands(handle, layer, hidden))
@@ -70,7 +72,16 @@ def _layers(handle: ModelHandle, head: Any) -> list[nn.Module]:
     base = head.base_layer if _is_peft(head, "peft.tuners.lora.layer", "Linear") or _trains_tokens(head) else head
     if not runs_forward_of(base, nn.Linear):
         raise refusal(handle, f"is a {type(base).__module__}.{type(base).__name__}, not a Linear with or without LoRA")
+    if base is not head and any(map(_is_altered, (base, *getattr(head, "lora_B", {}).values()))):
+        raise refusal(handle, "has a hook or a replaced forward on a layer inside its adapter")
     return [head]
+
+
+def _is_altered(layer: nn.Module) -> bool:
+    """We read such a layer's weight and never call it. The hooks that only gather a sharded weight do not count."""
+    hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
+    sharding = "deepspeed.", "torch.distributed."
+    return not (has_own_forward(layer) and all(getattr(hook, "__module__", "").startswith(sharding) for hook in hooks))
 
 
 def _is_peft(layer: nn.Module, module: str, name: str) -> bool:
