@@ -178,13 +178,20 @@ def test_a_pass_is_freed_without_the_cycle_collector():
         lambda m: m.resize_token_embeddings(V + 9, mean_resizing=False),
     ],
 )
-def test_a_change_after_the_first_call(change):
+@pytest.mark.parametrize("call", [padded, packed])
+def test_a_change_after_the_first_call(change, call):
     model = tiny("gemma2")
     model.lm_head.register_forward_hook(lambda _, h, z: z * 0.5)
-    padded(model), packed(model)
+    call(model)
     change(model)
+    assert_values(call(model), own_logprobs(model(IDS).logits) if call is padded else own_pair_logprobs(model))
+
+
+def test_a_slight_scale_that_is_removed():
+    model = tiny()
+    with model.lm_head.register_forward_hook(lambda _, h, z: z * 1.001):
+        padded(model)
     assert_values(padded(model), own_logprobs(model(IDS).logits))
-    assert_values(packed(model), own_pair_logprobs(model))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class ModelHandle(NamedTuple):
     forward: Forward  # the way in, through every wrapper
     probe: Forward  # for trial runs: past DDP and torch.compile, but through PEFT's and FSDP's hooks
     root: nn.Module | None = None  # PEFT's wrapper around the core, or the core
+    plain_probe: Forward | None = None  # what `probe` was before `with_overrides`
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelHandle":
@@ -98,7 +99,8 @@ class ModelHandle(NamedTuple):
         def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             return overriding(overrides, partial(forward, *args, **kwargs))
 
-        return self._replace(forward=partial(run, self.forward), probe=partial(run, self.probe))
+        plain = self.probe if self.plain_probe is None else self.plain_probe
+        return self._replace(forward=partial(run, self.forward), probe=partial(run, self.probe), plain_probe=plain)
 
     def evaluate(self, function: Callable[[], Result]) -> Result:
         """`function()`, in which this thread runs the model without gradients and as in evaluation mode."""

@@ -32,9 +32,10 @@ class Transform(NamedTuple):
         if self.softcap is not None:
             fitted = self.softcap * torch.tanh(fitted / self.softcap)
         real, padding = logits[..., : self.vocab_size], logits[..., self.vocab_size :]
-        # Logits that all fit 16 bits have been rounded by a wrapper, as FSDP's `output_dtype` does.
+        # If even the last row fits 16 bits, a wrapper has rounded the logits, as FSDP's `output_dtype` does.
         rounded = (real == real.bfloat16()).all() | (real == real.half()).all()
-        tolerance = torch.where(rounded, 2e-2, 1e-5) * fitted.abs() + torch.where(rounded, 1e-7, 0)
+        loose = rounded | (torch.arange(real.shape[1], device=real.device) == real.shape[1] - 1)[:, None]
+        tolerance = torch.where(loose, 2e-2 * fitted.abs() + 1e-7, 1e-5 * fitted.abs())
         return bool(((real - fitted).abs() <= tolerance).all() & (padding <= _BANNED).all())
 
 
@@ -50,25 +51,26 @@ def transform_of(handle: ModelHandle, largest_label: int = 0) -> Transform:
 
 
 def measure(handle: ModelHandle) -> Transform:
-    """Find the transform from a pass over four tokens, or refuse the model."""
+    """Find the transform from a pass over five tokens, or refuse the model."""
     given = []
 
     def head(operands: Operands) -> Tensor:
         given.append(probe_values(operands.weight))
         return given[0].clone().as_subclass(_Unrounded)
 
-    ids = torch.full((1, 4), handle.embeddings.num_embeddings // 3, device=handle.device)  # no special token
+    ids = torch.full((1, 5), handle.embeddings.num_embeddings // 3, device=handle.device)  # no special token
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
-    output = handle.trial(lambda: with_head_replaced(handle, lambda: handle.probe(**inputs), head))
+    probe = handle.probe if handle.plain_probe is None else handle.plain_probe  # overrides suit one batch only
+    output = handle.trial(lambda: with_head_replaced(handle, lambda: probe(**inputs), head))
     transform = _fit(handle, given[0], output.logits.as_subclass(Tensor))
     _LAST_SEEN[handle.core] = _rows(handle), transform
     return transform
 
 
 def probe_values(weight: Tensor) -> Tensor:
-    """`[1, 4, V]` logits for a head to return: 0, a tiny value, a huge one, and a signed ramp."""
-    values = weight.new_zeros((1, 4, weight.shape[0]), dtype=torch.float32)
-    values[:, 1], values[:, 2] = _TINY, _HUGE
+    """`[1, 5, V]` logits for a head to return: 0, a tiny value, a huge one, a signed ramp, and one that rounds."""
+    values = weight.new_zeros((1, 5, weight.shape[0]), dtype=torch.float32)
+    values[:, 1], values[:, 2], values[:, 4] = _TINY, _HUGE, 0.123456
     values[:, 3] = torch.linspace(-200, 200, weight.shape[0], dtype=torch.float32, device=weight.device).round()
     return values
 
@@ -107,7 +109,7 @@ def _rows(handle: ModelHandle) -> int:
 def _fit(handle: ModelHandle, given: Tensor, logits: Tensor) -> Transform:
     if logits.shape[:-1] != given.shape[:-1]:
         raise refusal(handle, "has its logits reshaped or cut")
-    _, tiny, huge, _ = logits[0].double().cpu()
+    tiny, huge = logits[0, 1:3].double().cpu()
     vocab_size = int((huge > _BANNED).sum())
     if not 0 < vocab_size <= given.shape[-1] or (logits[..., vocab_size:] > _BANNED).any():
         raise refusal(handle, "has some of its logits masked or moved")
