@@ -4,7 +4,9 @@ import datasets
 import peft
 import pytest
 import torch
+import transformers
 import trl
+import trl.trainer.utils
 
 from fastpref._tools.tiny import byte_tokenizer
 from tests.models import tiny
@@ -20,15 +22,30 @@ DATA = {
     "GRPO": [{"prompt": row["prompt"], "reference": word} for row, word in zip(ROWS, WORDS, strict=True)],
 }
 DATA["RLOO"] = DATA["GRPO"]
+DATA["Reward"] = [row | {"margin": i / 10} for i, row in enumerate(ROWS)]
+DATA["SFT"] = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in ROWS]
+FUSED_HEAD = hasattr(trl.trainer.utils, "add_fused_lm_head")  # since TRL 1.15
 
 
 def varied_reward(completion_ids, **others):
     return [sum(ids) % 97 / 97 for ids in completion_ids]
 
 
-def build(kind, folder, family="llama", lora=None, reward=lambda model: varied_reward, model_changes=(), **settings):
+def build(
+    kind,
+    folder,
+    family="llama",
+    lora=None,
+    reward=lambda model: varied_reward,
+    model_changes=(),
+    dtype=torch.float32,
+    rows=None,
+    models=None,
+    **settings,
+):
+    """`models` are a policy and a reference, in place of new ones of `family`."""
     torch.manual_seed(0)
-    tiny(family, vocab_size=258, **dict(model_changes)).save_pretrained(saved := folder / "model")
+    tiny(family, **{"vocab_size": 258} | dict(model_changes)).save_pretrained(saved := folder / "model")
     if torch.distributed.is_initialized():  # only rank 0 writes
         torch.distributed.barrier()
     defaults = {
@@ -45,28 +62,36 @@ def build(kind, folder, family="llama", lora=None, reward=lambda model: varied_r
         "disable_tqdm": True,
         "report_to": [],
     }
-    data, own = datasets.Dataset.from_list(DATA[kind]), {}
-    model = type(tiny(family)).from_pretrained(saved, attn_implementation="eager" if family == "gemma2" else None)
+    data, own = datasets.Dataset.from_list(DATA[kind]) if rows is None else rows, {}
+    loading = {"attn_implementation": "eager" if family == "gemma2" else None, "dtype": dtype}
+    if kind == "Reward":
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(saved, num_labels=1, **loading)
+    elif models is None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(saved, **loading)
+    else:
+        model, own["ref_model"] = models
     if kind in ("GRPO", "RLOO"):
         defaults |= {"num_generations": 2, "max_completion_length": 6, "temperature": 0.7, "beta": 0.1}
         own["reward_funcs"] = reward(model)
     if lora is not None:
-        own["peft_config"] = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM", **lora)
+        task = "SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"
+        own["peft_config"] = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type=task, **lora)
     args = getattr(trl, f"{kind}Config")(folder / "run", **defaults | settings)
-    data = {"train_dataset": data, "eval_dataset": data.select(range(4))}
+    data = {"train_dataset": data, "eval_dataset": data.take(4)}
     return getattr(trl, f"{kind}Trainer")(model, args=args, processing_class=byte_tokenizer(), **data, **own)
 
 
-def logs_of(trainer):
-    trainer.train()
+def logs_of(trainer, resume=None):
+    transformers.set_seed(0)
+    trainer.train(resume)
     trainer.evaluate()
     timed = ("runtime", "per_second", "time")
     return [{k: v for k, v in entry.items() if not k.endswith(timed)} for entry in trainer.state.log_history]
 
 
-def assert_same_logs(patched, stock, tolerance=2e-4):
-    assert len(stock) == 5
-    assert all(entry["grad_norm"] > 0 for entry in stock[:3])
+def assert_same_logs(patched, stock, tolerance=2e-4, steps=3):
+    assert len(stock) == steps + 2
+    assert all(entry["grad_norm"] > 0 for entry in stock[:steps])
     # In the first step the policy still equals the reference, so its accuracy counts signs of rounding errors.
     for entry in (patched[0], stock[0]):
         entry.pop("rewards/accuracies", None)

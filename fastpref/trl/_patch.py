@@ -1,110 +1,123 @@
-"""TRL's trainers ask a model for log-probs with `model(..., labels=, fused_lm_head=True)`. We answer that call."""
+"""`patch`: check what a trainer offers and asks for, and then give it each of the parts that apply."""
 
-import functools
-from types import MethodType
+import sys
 from typing import Any, TypeVar
 
-import trl
-from torch import Tensor
-from trl.trainer.utils import FusedCausalLMOutput
-
 from fastpref._api.options import Options
-from fastpref.hf._adapter import HeadOutputs, ModelHandle, head_of, score_padded, transform_of
-from fastpref.trl._repack import Repacker
+from fastpref._engine.backends import BackendName
+from fastpref.hf._adapter import ModelHandle, head_of, transform_of
+from fastpref.trl._classifier import pack_classifier, pools_last_token
+from fastpref.trl._fused_head import fuse_head
+from fastpref.trl._groups import keep_groups_together
+from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
+from fastpref.trl._references import has_scored_columns, use_precomputed
+from fastpref.trl._settings import SAMPLING_KINDS, Settings, keep_settings, kind_of, stock_class
 
 Trainer = TypeVar("Trainer")
-_RELEASE = "1.20"
-_TRAINERS = ("DPOTrainer", "GRPOTrainer", "KTOTrainer", "RLOOTrainer")
-_FIELDS = ("log_probs", "entropy", "is_top1", "mean_logits", "log_sum_sq_probs")  # TRL's names for `TokenStats`
-_TRL_ONLY = ("shift_labels", "num_items_in_batch", "support_ids", "score_ids", "router_aux_loss_coef")
 
 
-def patch(trainer: Trainer, *, pack: bool = False, workspace_mib: float = 640, backend: str = "auto") -> Trainer:
-    """Give a DPO, GRPO, KTO or RLOO trainer fused log-probs, for its policy and its reference. Returns the trainer.
+def patch(
+    trainer: Trainer, *, pack: bool = False, workspace_mib: float = 640, backend: BackendName = "auto"
+) -> Trainer:
+    """Give a TRL trainer fused log-probs, for its policy and its reference.
 
-    Losses, metrics, generation and checkpoints stay TRL's. With `pack`, `DPOTrainer` also runs without padding and with
-    each prompt once. Patching again replaces the options.
+    Losses, metrics, generation and checkpoints stay TRL's. Patching again replaces the options. Reference log-probs
+    that the trainer has precomputed are computed again, and a `DPOTrainer` whose rows come from `fastpref score` trains
+    from their columns. Under `torchrun`, every rank must make this call.
+
+    Args:
+        trainer: A `DPOTrainer`, `GRPOTrainer`, `KTOTrainer`, `RLOOTrainer`, `SFTTrainer` or `RewardTrainer`. The last
+            has no vocabulary to fuse, and changes only with `pack`.
+        pack: Feed the model no padding, and each prefix that rows of a micro-batch share only once.
+        workspace_mib: The memory that the fused head may use beyond its inputs and results, as in `token_logprobs`.
+        backend: The kernels to use, as in `token_logprobs`.
+
+    Returns:
+        The same trainer.
+
+    Raises:
+        ValueError: The trainer uses an option that cannot be served, or its release offers no place for the patch.
+
+    Example:
+        >>> import tempfile, datasets, trl, fastpref
+        >>> from fastpref._tools.tiny import byte_tokenizer, random_llama
+        >>> rows = datasets.Dataset.from_list([{"prompt": "2 + 2 =", "chosen": " 4", "rejected": " 22"}])
+        >>> config = trl.DPOConfig(tempfile.mkdtemp(), use_cpu=True, bf16=False)
+        >>> trainer = trl.DPOTrainer(
+        ...     random_llama(), random_llama(), config, train_dataset=rows, processing_class=byte_tokenizer()
+        ... )
+        >>> fastpref.trl.patch(trainer, pack=True) is trainer
+        True
     """
-    install(trainer, Repacker() if pack else None, {"workspace_mib": workspace_mib, "backend": backend})
+    Options(workspace_mib=workspace_mib, backend=backend)
+    if not isinstance(pack, bool):
+        raise TypeError(f"pack must be True or False, got {pack!r}.")
+    install(trainer, Settings(pack, workspace_mib, backend))
     return trainer
 
 
-def install(trainer: Any, repacker: Repacker | None, options: dict[str, Any]) -> None:
-    Options(**options)
+def install(trainer: Any, settings: Settings) -> None:
     kind = kind_of(trainer)
-    _check_options(trainer, kind, repacker is not None)
-    if kind in ("GRPOTrainer", "RLOOTrainer"):
-        options = options | {"temperature": trainer.temperature}
-    cores = [ModelHandle.of(model).core for model in (trainer.model, trainer.ref_model) if model is not None]
-    for core in cores:
-        handle = ModelHandle(core, core.forward, core.forward)
-        head_of(handle)
-        if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # those can run only once training starts
-            transform_of(handle)
-    for core in cores:
-        _wrap(core, repacker, options, stats=core is cores[0])
-
-
-def kind_of(trainer: Any) -> str:
-    if not f"{trl.__version__}.".startswith(f"{_RELEASE}."):
+    by_methods = kind != "RewardTrainer" and not _asks_for_fused_head(trainer)
+    if by_methods and not offers_methods(trainer):
         raise ValueError(
-            f"fastpref.trl supports TRL {_RELEASE}, and {trl.__version__} is installed. Install 'trl=={_RELEASE}.*'."
+            f"The {kind} of TRL {sys.modules['trl'].__version__} offers fastpref no place to give it log-probs: it "
+            "neither calls its model with fused_lm_head=True nor has the methods of TRL 1.14. Use TRL 1.14 or later."
         )
-    for kind in type(trainer).__mro__:
-        if kind.__name__ in _TRAINERS and kind.__module__.startswith("trl.trainer."):
-            return kind.__name__
-    raise TypeError(f"fastpref.trl takes an instance of TRL's {', '.join(_TRAINERS)}, got {type(trainer).__name__}.")
-
-
-def _check_options(trainer: Any, kind: str, pack: bool) -> None:
-    parallelism = trainer.accelerator.parallelism_config
-    splits = [getattr(parallelism, size, 1) > 1 for size in ("tp_size", "cp_size", "sp_size")]
-    replays = getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False)
-    casts = getattr(trainer.args, "cast_lm_head_to_fp32", False)
-    obstacles = {
-        "cast_lm_head_to_fp32: the fused logits are float32 anyway": casts,
-        "vLLM's sampling mask: the fused softmax is over the whole vocabulary": replays,
-        "tensor, context or sequence parallelism": any(splits),
-        "several GPUs in one process: start one for each, with torchrun or accelerate": trainer.args.n_gpu > 1,
-    }
-    if pack:
-        obstacles |= {
-            f"pack=True for {kind}: only DPOTrainer's batches are pairs": kind != "DPOTrainer",
-            "pack=True with images": getattr(trainer, "_is_vision_dataset", False),
-            "pack=True with PEFT's virtual tokens": ModelHandle.of(trainer.model).learns_prompt,
-            "pack=True with a router's auxiliary loss, which would count each prompt once and so change: set "
-            "router_aux_loss_coef=0": getattr(trainer, "aux_loss_enabled", False),
-        }
+    obstacles = _obstacles(trainer) | (_packing_obstacles(trainer) if settings.pack else {})
+    if by_methods:
+        obstacles |= {f"{name} before TRL 1.15": applies for name, applies in method_obstacles(trainer).items()}
     for obstacle, applies in obstacles.items():
         if applies:
             raise ValueError(f"fastpref.trl.patch does not support {obstacle}.")
+    models = (trainer.model, getattr(trainer, "ref_model", None))
+    cores = [ModelHandle.of(model).core for model in models if model is not None]
+    if kind == "RewardTrainer":
+        keep_settings(trainer, settings)
+        pack_classifier(trainer, cores[0], settings)
+        return
+
+    for core in cores:  # a head that cannot be reproduced is refused before anything changes
+        handle = ModelHandle.of(core)
+        head_of(handle)
+        if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # those can run only once training starts
+            transform_of(handle)
+    keep_settings(trainer, settings)
+    for core in cores:
+        fuse_head(trainer, core, settings, stats=core is cores[0])
+    if by_methods:
+        redirect_methods(trainer)
+    if kind in SAMPLING_KINDS:
+        keep_groups_together(trainer)
+    use_precomputed(trainer)
 
 
-def _wrap(core: Any, repacker: Repacker | None, options: dict[str, Any], *, stats: bool) -> None:
-    """Without TRL's flag, the forward that is there now runs the model as it is, under any autocast."""
-    previous = core.forward
-    handle = ModelHandle(core, previous, previous)
-
-    @functools.wraps(type(core).forward)  # generation checks its keywords against the signature
-    def forward(self: Any, *arguments: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
-        if not fused_lm_head:
-            return previous(*arguments, **inputs)
-        if asked := [name for name in _TRL_ONLY if inputs.pop(name, None) is not None]:
-            raise ValueError(f"A trainer patched by fastpref cannot take {asked[0]}.")
-        if arguments:
-            (inputs["input_ids"],) = arguments
-        labels = inputs.pop("labels")
-        if repacker is None:
-            return _output(score_padded(handle, inputs | options, labels, stats=stats), labels)
-        return _output(repacker.score(handle, inputs, labels, options, stats=stats), labels)
-
-    core.forward = MethodType(forward, core)
+def _asks_for_fused_head(trainer: Any) -> bool:
+    return hasattr(sys.modules[stock_class(trainer).__module__], "add_fused_lm_head")
 
 
-def _output(scored: HeadOutputs, labels: Tensor) -> Any:
-    logprobs, mask = scored.values[0], labels[:, 1:] != -100
-    fields = dict(zip(_FIELDS, scored.values, strict=False))
-    aux_loss = logprobs.new_zeros(()) if scored.aux_loss is None else scored.aux_loss
-    return FusedCausalLMOutput(
-        loss=-logprobs.sum() / mask.sum().clamp(min=1), label_mask=mask, aux_loss=aux_loss, **fields
-    )
+def _obstacles(trainer: Any) -> dict[str, bool]:
+    args, parallelism = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
+    splits = [getattr(parallelism, size, 1) > 1 for size in ("tp_size", "cp_size", "sp_size")]
+    scored = has_scored_columns(trainer)
+    return {
+        "cast_lm_head_to_fp32: the fused logits are float32 anyway": getattr(args, "cast_lm_head_to_fp32", False),
+        "tensor, context or sequence parallelism": any(splits),
+        "several GPUs in one process: start one for each, with torchrun or accelerate": args.n_gpu > 1,
+        "ld_alpha with reference log-probs in the data, which are plain sums": scored and args.ld_alpha is not None,
+        "sync_ref_model with reference log-probs in the data, which cannot follow it": scored and args.sync_ref_model,
+    }
+
+
+def _packing_obstacles(trainer: Any) -> dict[str, bool]:
+    handle = ModelHandle.of(trainer.model)
+    flattening = [getattr(trainer.args, name, False) for name in ("packing", "eval_packing")]
+    flattening.append(getattr(trainer, "padding_free", False))
+    return {
+        "pack=True with images": getattr(trainer, "_is_vision_dataset", False),
+        "pack=True with PEFT's virtual tokens": handle.learns_prompt,
+        "pack=True with TRL's own packing or padding_free: choose one": any(flattening),
+        f"pack=True for {handle.name}, which does not score the last token with a `score` layer": (
+            kind_of(trainer) == "RewardTrainer" and not pools_last_token(handle.core)
+        ),
+    }

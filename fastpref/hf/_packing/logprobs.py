@@ -145,16 +145,3 @@ def _score_once(own: Pass, labels: np.ndarray, options: dict[str, Any], *, stats
     return score(own.handle, own.inputs, targets, options, stats=stats).map(
         lambda values: values.index_select(0, index)
     )
-
-
-def spread(slots: Tensor, shape: torch.Size, values: Tensor) -> Tensor:
-    """Superseded by `plan.at_slots`."""
-    return values.new_zeros(shape.numel()).index_copy(0, slots, values).view(shape)
-
-
-def score_packed(
-    handle: ModelHandle, batch: PackedBatch, keywords: dict[str, Any], *, stats: bool, wanted: np.ndarray | None = None
-) -> HeadOutputs:
-    """Superseded by `score_sequences`."""
-    scored = _score_ends(handle, rows_of(batch), batch.lengths.numpy(), keywords, stats=stats)
-    return scored if wanted is None else scored.map(lambda values: values[torch.from_numpy(wanted)])
