@@ -18,6 +18,7 @@ from fastpref._tools.bench import heads, measure
 from fastpref._tools.bench.peers import PEERS, Contender, ours
 from fastpref._tools.bench.results import Report, Row, table
 from fastpref._tools.bench.work import HEADS, JOBS, Work
+from fastpref._tools.cli import bench_step
 from fastpref._tools.cli.arguments import add_device, count, output_file
 from fastpref._tools.environment import describe
 from fastpref._tools.verify.cases import DTYPES
@@ -25,7 +26,6 @@ from fastpref._tools.verify.cases import DTYPES
 Case = Callable[[Callable[[str], object]], list[Row]]
 _WORK_FLAGS = ("scored", "statistics", "softcap", "workspace_mib")
 _HEAD_FLAGS = ("head", "hidden", "vocab", "tokens", "ids", "workspace_share", *_WORK_FLAGS, "backend", "peers")
-_STEP_FLAGS = ("model", "training", "lengths", "pairs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "jobs",
         nargs="*",
         metavar="JOB",
-        help=f"{jobs}; step: TRL's whole DPO step, stock and patched (default: the first three)",
+        help=f"{jobs}; step: a whole training step, stock and patched (default: the first three)",
     )
     add_device(parser)
     parser.add_argument(
@@ -67,16 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     head.add_argument("--backend", nargs="+", choices=backends.NAMES, help="fastpref's, side by side (default: auto)")
     head.add_argument("--peers", nargs="*", choices=PEERS, help="default: all")
 
-    step = parser.add_argument_group("the step job")
-    step.add_argument("--model", choices=("1B", "small"), help="a random Llama (default: 1B on a GPU, small on a CPU)")
-    step.add_argument("--training", nargs="+", choices=("full", "lora"), help="default: both")
-    step.add_argument(
-        "--lengths",
-        nargs="+",
-        choices=("ultrafeedback", "equal"),
-        help="equal has short prompts and no padding, where packing helps least (default: ultrafeedback)",
-    )
-    step.add_argument("--pairs", type=count, help="in a step (default: 8)")
+    bench_step.add_arguments(parser.add_argument_group("the step job"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -104,7 +95,7 @@ def _measure(args: argparse.Namespace) -> Report:
         raise ValueError(f"unknown job {unknown[0]!r}: choose from {', '.join(JOBS)}, step")
     if args.device.type == "cuda" and os.environ.get("TRITON_INTERPRET", "0") != "0":
         raise ValueError("TRITON_INTERPRET is set, which would time the interpreter: unset it")
-    for flags, used in ((_HEAD_FLAGS, set(jobs) != {"step"}), (_STEP_FLAGS, "step" in jobs)):
+    for flags, used in ((_HEAD_FLAGS, set(jobs) != {"step"}), (bench_step.FLAGS, "step" in jobs)):
         if given := [flag for flag in flags if getattr(args, flag) is not None and not used]:
             raise ValueError(f"--{given[0].replace('_', '-')} does not apply to {', '.join(jobs)}")
     cases = _head_cases(args, [job for job in jobs if job != "step"]) + (_step_cases(args) if "step" in jobs else [])
@@ -161,13 +152,9 @@ def _head_cases(args: argparse.Namespace, jobs: list[str]) -> list[Case]:
 def _step_cases(args: argparse.Namespace) -> list[Case]:
     from fastpref._tools.bench import step
 
-    model = args.model or ("1B" if args.device.type == "cuda" else "small")
     cases: list[Case] = []
     dtypes = args.dtype or ["bfloat16" if args.device.type == "cuda" else "float32"]
-    for dtype, lengths, training in product(
-        dtypes, args.lengths or ["ultrafeedback"], args.training or ["full", "lora"]
-    ):
-        work = step.Step(model, training, lengths, args.pairs or 8, dtype)
+    for work in bench_step.works(args, dtypes):
         _check_room(work.title, work.least_bytes, args)
         cases.append(partial(step.compare, work, args.device, args.rounds or 3))
     return cases

@@ -1,0 +1,61 @@
+"""A DPO step in plain PyTorch and Transformers, for a machine without TRL."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import fastpref
+from fastpref._tools.bench.step_work import Example, Step, lora_config, random_model
+from fastpref.hf._adapter import ModelHandle, score_padded
+
+
+class PlainLoop:
+    """With TRL's defaults: gradient checkpointing and AdamW. The baseline takes the log-softmax of full logits."""
+
+    contenders = ("transformers", "fastpref head", "fastpref unpadded", "fastpref packed")
+
+    def __init__(self, work: Step, device: torch.device) -> None:
+        self._device, self._contender = device, self.contenders[0]
+        self.model = random_model(work, device).train()
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.reference = None if work.training == "lora" else random_model(work, device).eval()
+        if work.training == "lora":
+            import peft
+
+            self.model = peft.get_peft_model(self.model, lora_config(work))
+        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 0.0, fused=True)
+
+    def use(self, contender: str) -> None:
+        self._contender = contender
+
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        rows = [(pair["prompt_ids"], pair[side]) for side in ("chosen_ids", "rejected_ids") for pair in examples]
+        ids = pad_sequence([torch.tensor(prompt + own) for prompt, own in rows], batch_first=True)
+        labels = pad_sequence([torch.tensor([-100] * len(prompt) + own) for prompt, own in rows], True, -100)
+        return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+    def backward(self, batch: dict[str, Tensor]) -> Tensor:
+        batch = {name: value.to(self._device) for name, value in batch.items()}
+        with torch.no_grad():
+            if self.reference is None:
+                with self.model.disable_adapter():
+                    reference = self._sums(self.model, **batch)
+            else:
+                reference = self._sums(self.reference, **batch)
+        loss: Tensor = fastpref.dpo_loss(*self._sums(self.model, **batch), *reference).loss
+        loss.backward()
+        return loss.detach()
+
+    def _sums(self, model: Any, labels: Tensor, **inputs: Any) -> tuple[Tensor, ...]:
+        if self._contender == "transformers":
+            logits = model(**inputs, use_cache=False).logits[:, :-1]
+            targets = labels[:, 1:]
+            rows = [
+                -torch.nn.functional.cross_entropy(x.float(), y, reduction="sum")
+                for x, y in zip(logits, targets, strict=True)
+            ]
+            return torch.stack(rows).chunk(2)
+        how = {"pack": self._contender != "fastpref head", "share": self._contender == "fastpref packed"}
+        return score_padded(ModelHandle.of(model), inputs, labels, stats=False, **how).values[0].sum(1).chunk(2)
