@@ -13,6 +13,7 @@ from fastpref import hf
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.budget import batches_within
 from fastpref.hf._packing.logprobs import score_sequences
+from fastpref.hf._packing.sharing import describe
 from fastpref.hf._packing.states import padded_states
 from tests.helpers import assert_gradient, assert_values
 from tests.models import V, snapshot, with_lora
@@ -232,8 +233,17 @@ def test_neftune_has_the_size_that_it_has_when_padded(family):
     assert noise[-1] == 0
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_experts_that_flip_in_bfloat16_do_not_stop_sharing(seed):
+    torch.manual_seed(seed)
+    model = build("gpt_oss", torch.bfloat16, num_experts_per_tok=1, num_local_experts=16, initializer_range=0.3)
+    assert describe(ModelHandle.of(model)) == "prompts are shared"
+    model.model.norm.register_forward_hook(by_index)
+    assert "differ" in describe(ModelHandle.of(model))
+
+
 def by_index(module, inputs, output):
-    return output * (1 + torch.arange(output.shape[1])[:, None] / 8)
+    return output * (1 + torch.arange(output.shape[1])[:, None] / 8).to(output)
 
 
 def running_mean(module, inputs, output):

@@ -32,7 +32,13 @@ class Pass(NamedTuple):
 
     def states(self, hidden: Tensor, sources: np.ndarray) -> Tensor:
         """`[sources, H]`, from what the model's last layer gave."""
-        hidden = hidden[:, -self.inputs["input_ids"].shape[1] :]  # after any virtual tokens
+        shape = self.inputs["input_ids"].shape
+        hidden = hidden[:, -shape[1] :]  # after any virtual tokens
+        if hidden.shape[:2] != shape:
+            raise ValueError(
+                f"{self.handle.name} gave states for {list(hidden.shape[:2])} tokens of a packed pass over "
+                f"{list(shape)}. Leave out logits_to_keep."
+            )
         return hidden.flatten(0, 1).index_select(0, upload(sources, hidden.device))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._packing.agreement import agrees, distance, has_router
 from fastpref.hf._packing.buckets import padded_places
 from fastpref.hf._packing.interface import IndexAsPosition, Interface
 from fastpref.hf._packing.layouts import Inputs, on_tree, row_inputs, tree_inputs
@@ -20,9 +21,9 @@ States = Callable[[ModelHandle, Inputs], Tensor]
 """Runs the model through this handle on these inputs, and gives its last hidden states."""
 
 # Rows 0 to 3 share a prompt, and so do rows 4 and 5. Row 1 is poisoned with NaN, and row 3 repeats row 2 unshared.
-_LENGTHS, _SHARED, _PARENTS = np.array([[9, 7, 8, 8, 5, 10], [0, 5, 5, 5, 0, 3], [0, 0, 0, 0, 0, 4]])
+_LENGTHS, _SHARED, _PARENTS = np.array([[9, 7, 8, 8, 4, 8], [0, 5, 5, 5, 0, 2], [0, 0, 0, 0, 0, 4]])
 _POISONED, _TWINS = slice(9, 11), (slice(11, 14), slice(14, 17))
-_TOLERANCE = {False: 1e-3, True: 0.05}  # above the noise of a deep model in float32, and in 16 bits
+_COMPARED = np.r_[8, 11:27]  # the tokens that packing moves, and the end of the longest row
 
 
 class Findings(NamedTuple):
@@ -53,13 +54,12 @@ def try_padding(handle: ModelHandle, states: States) -> None:
     handle, lengths = handle._replace(forward=handle.probe), np.array([7, 24])
     tree = PrefixTree.of(_text(handle, lengths.sum()), lengths, share=False)
 
-    def first_row(rows: np.ndarray) -> Tensor:
+    def first_row(rows: np.ndarray, handle: ModelHandle) -> Tensor:
         places, real = padded_places(tree, rows)
         return states(handle, row_inputs(tree, places, real, handle.device))[0, -real.shape[1] :][: lengths[0]].float()
 
-    alone, padded = first_row(np.arange(1)), first_row(np.arange(2))
-    distances = (padded - alone).flatten(1).norm(dim=1) / alone.flatten(1).norm(dim=1)
-    if distances.median() > _TOLERANCE[_may_round(handle)]:  # the median, as rounding may flip a token's experts
+    alone = partial(first_row, np.arange(1))
+    if not agrees(handle, first_row(np.arange(2), handle), alone(handle), alone):
         raise ValueError(
             f"Padding changes the results of {handle.name}, although the attention mask hides it. So its sequences "
             "cannot share a batch: give it one at a time, with no padding and no packing."
@@ -72,22 +72,14 @@ def _text(handle: ModelHandle, count: int) -> np.ndarray:
     return (size // 3 + np.arange(count) * 7 % 53) % size
 
 
-def _may_round(handle: ModelHandle) -> bool:
-    device = handle.device.type  # a GPU may use TF32
-    narrow = any(weight.element_size() < 4 for weight in handle.core.parameters())
-    return narrow or device != "cpu" or torch.is_autocast_enabled(device)
-
-
 class _Trial:
     def __init__(self, handle: ModelHandle, states: States) -> None:
         self.handle, self.states, self.obstacles = handle, states, list[str]()
-        flat, rows = _text(handle, _LENGTHS.sum()), np.arange(len(_LENGTHS))
-        self.tree = tree = PrefixTree.with_parents(flat, _LENGTHS, _PARENTS, _SHARED)
-        tree.tokens[_TWINS[1]] = tree.tokens[_TWINS[0]]
-        self.clean = torch.ones(tree.num_tokens, dtype=torch.bool, device="cpu")
+        self.tree = PrefixTree.with_parents(_text(handle, _LENGTHS.sum()), _LENGTHS, _PARENTS, _SHARED)
+        self.tree.tokens[_TWINS[1]] = self.tree.tokens[_TWINS[0]]
+        self.clean = torch.ones(self.tree.num_tokens, dtype=torch.bool, device="cpu")
         self.clean[_POISONED] = False
-        padded = states(handle, row_inputs(tree, *padded_places(tree, rows), handle.device))
-        self.expected = padded.flatten(0, 1).cpu().float()[ranges(rows * _LENGTHS.max() + _SHARED, _LENGTHS - _SHARED)]
+        self.expected = self.padded(handle)
         self.mixers: list[nn.Module] = []
         self.counters: dict[nn.Module, IndexAsPosition] = {}
 
@@ -100,18 +92,22 @@ class _Trial:
             self.mixers = self.find_mixers(layers)
         self.counters = {layer: IndexAsPosition(torch.from_numpy(self.tree.positions)) for layer in layers}
         shared = self.packed()
-        actual, expected = shared[self.clean], self.expected[self.clean]
+        actual = shared[self.clean]
         if not actual.isfinite().all():
             return Findings("its tokens also mix outside attention, in no module that can be given whole rows")
         # A model that ignores position_ids must have no positions at all. Then a branch's place changes nothing.
         ignores = torch.equal(self.packed(positions=self.tree.positions // 2)[self.clean], actual)
-        if ignores and _distance(*(shared[twin] for twin in _TWINS)) > 1e-5:
+        if ignores and distance(*(shared[twin] for twin in _TWINS)) > 1e-5:
             return Findings("it takes no notice of position_ids")
-        if not _distance(actual, expected) <= _TOLERANCE[self.interface.rounds or _may_round(self.handle)]:
+        if not agrees(self.handle, shared[_COMPARED], self.expected, self.padded, rounded=self.interface.rounds):
             return Findings("its packed states differ from its padded ones")
-        routes = hasattr(self.handle.core.config.get_text_config(), "output_router_logits")
-        takes_counts = routes and torch.equal(self.packed(counted=True)[self.clean], actual)
+        takes_counts = has_router(self.handle) and torch.equal(self.packed(counted=True)[self.clean], actual)
         return Findings(None, self.mixers, [layer for layer, mode in self.counters.items() if mode.used], takes_counts)
+
+    def padded(self, handle: ModelHandle) -> Tensor:
+        rows = np.arange(len(_LENGTHS))
+        found = self.states(handle, row_inputs(self.tree, *padded_places(self.tree, rows), handle.device))
+        return found.flatten(0, 1).cpu().float()[ranges(rows * _LENGTHS.max() + _SHARED, _LENGTHS - _SHARED)[_COMPARED]]
 
     def packed(
         self, handle: ModelHandle | None = None, *, positions: np.ndarray | None = None, counted: bool = False
@@ -154,7 +150,3 @@ class _Trial:
         if not isinstance(states, Tensor) or states.ndim < 3 or states.shape[:2] != (1, len(self.clean)):
             return None
         return bool(states[0].cpu()[self.clean].isfinite().all())
-
-
-def _distance(actual: Tensor, expected: Tensor) -> float:
-    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
