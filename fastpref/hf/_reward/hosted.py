@@ -67,12 +67,12 @@ class HostedModule(nn.Module):
         if name == "peft_config":  # PEFT sets this on the model that it wraps, once its layers are in place
             adapters.train_head_with_adapter(self, value)
         if name in ("peft_config", "backbone") and adapters.has_adapters(self.backbone):
-            self._keep_settings(AdapterSettings.find(self, self._decoder()))
+            keep_settings(self, AdapterSettings.find(self, decoder_of(self.backbone)))
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
         if name == "peft_config":  # and deletes it when it has merged them
-            self._forget_adapters()
+            forget_adapters(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **options: Any) -> None:
         """The settings describe this model's own adapters, so a state dict neither needs nor changes them."""
@@ -81,28 +81,32 @@ class HostedModule(nn.Module):
             state_dict[prefix + SETTINGS] = self._buffers[SETTINGS]
         super()._load_from_state_dict(state_dict, prefix, *others, **options)
 
-    def _take_place_of(self, model: nn.Module) -> None:
-        """Keep what is noted on the outer parts of `model`, of which only the decoder stays."""
-        core = ModelHandle.of(model).core
-        vars(self).update(adapters.quantization_flags(self.backbone))
-        if hasattr(core, "hf_device_map"):
-            self.hf_device_map = core.hf_device_map
-        self.name_or_path = getattr(model, "name_or_path", core.name_or_path) or None
-        inner = next((module for module in model.modules() if isinstance(module, HostedModule)), None)
-        self._keep_settings(inner._adapter_settings() if inner else AdapterSettings.find(model, self._decoder()))
 
-    def _decoder(self) -> Any:
-        return decoder_of(self.backbone)
+def take_place_of(reward: HostedModule, model: nn.Module) -> None:
+    """Keep what is noted on the outer parts of `model`, of which only the decoder stays."""
+    core = ModelHandle.of(model).core
+    vars(reward).update(adapters.quantization_flags(reward.backbone))
+    if hasattr(core, "hf_device_map"):
+        reward.hf_device_map = core.hf_device_map
+    reward.name_or_path = getattr(model, "name_or_path", core.name_or_path) or None
+    inner = next((module for module in model.modules() if isinstance(module, HostedModule)), None)
+    settings = adapter_settings(inner) if inner else AdapterSettings.find(model, decoder_of(reward.backbone))
+    keep_settings(reward, settings)
 
-    def _adapter_settings(self) -> AdapterSettings | None:
-        if (found := AdapterSettings.find(self, self._decoder())) or not adapters.has_adapters(self.backbone):
-            return found
-        return AdapterSettings.decode(getattr(self, SETTINGS)) if SETTINGS in self._buffers else None
 
-    def _keep_settings(self, settings: AdapterSettings | None) -> None:
-        if settings is not None:
-            self.register_buffer(SETTINGS, settings.encode().to(ModelHandle.of(self.backbone).device))
+def adapter_settings(reward: HostedModule) -> AdapterSettings | None:
+    """Those on the model itself if PEFT has put any there, or else the ones that were kept."""
+    found = AdapterSettings.find(reward, decoder_of(reward.backbone))
+    if found is None and adapters.has_adapters(reward.backbone) and hasattr(reward, SETTINGS):
+        return AdapterSettings.decode(getattr(reward, SETTINGS))
+    return found
 
-    def _forget_adapters(self) -> None:
-        self._buffers.pop(SETTINGS, None)
-        self.name_or_path = None  # the weights are no longer the stored ones
+
+def keep_settings(reward: HostedModule, settings: AdapterSettings | None) -> None:
+    if settings is not None:
+        reward.register_buffer(SETTINGS, settings.encode().to(ModelHandle.of(reward.backbone).device))
+
+
+def forget_adapters(reward: HostedModule) -> None:
+    reward._buffers.pop(SETTINGS, None)
+    reward.name_or_path = None  # the weights are no longer the stored ones

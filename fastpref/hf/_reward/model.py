@@ -15,7 +15,7 @@ from fastpref.hf._packing.tree import Tokens
 from fastpref.hf._reward import adapters, loading, saving
 from fastpref.hf._reward.decoder import decoder_of, misfit, refuse_tensors
 from fastpref.hf._reward.head import ScalarHead, random_head, trained_head, weight_of
-from fastpref.hf._reward.hosted import HostedModule
+from fastpref.hf._reward.hosted import HostedModule, adapter_settings, forget_adapters, keep_settings, take_place_of
 
 
 class _PeftKeywords(TypedDict, total=False):
@@ -53,7 +53,7 @@ class RewardModel(HostedModule):
         self.backbone = decoder_of(backbone)
         weight = trained_head(backbone, handle.core)
         self.reward_head = ScalarHead(random_head(ModelHandle.of(self.backbone)) if weight is None else weight)
-        self._take_place_of(backbone)
+        take_place_of(self, backbone)
         self.train(backbone.training)
 
     def forward(
@@ -126,8 +126,8 @@ class RewardModel(HostedModule):
         Args:
             folder: made if need be. It must not hold a Transformers model.
         """
-        decoder, head = self._decoder(), weight_of(self.reward_head)
-        if settings := self._adapter_settings():
+        decoder, head = decoder_of(self.backbone), weight_of(self.reward_head)
+        if settings := adapter_settings(self):
             saving.save_adapter(settings, decoder, head, getattr(self, "name_or_path", None), folder)
         else:
             saving.save_whole(decoder, head, folder)
@@ -168,17 +168,17 @@ class RewardModel(HostedModule):
             refuse_tensors(name_or_folder, {"misshapen": [misfit(saving.HEAD, weight, new.shape)]})
         model.reward_head.weight = nn.Parameter(weight.detach().to(new.device, dtype))
         model.name_or_path = name
-        model._keep_settings(adapter)
+        keep_settings(model, adapter)
         return model.eval()
 
     def merge_and_unload(self) -> "RewardModel":
         """Fold the PEFT adapters into the weights, in place, and return this model. Without any, nothing changes."""
         if adapters.has_adapters(self):
-            self.backbone = self._decoder()
+            self.backbone = decoder_of(self.backbone)
             adapters.merge(self)
             for module in self.modules():
                 vars(module).pop("peft_config", None)
-            self._forget_adapters()
+            forget_adapters(self)
         return self
 
     def export(self, folder: str | PathLike[str], *, pad_token_id: int | None = None) -> None:
@@ -189,7 +189,7 @@ class RewardModel(HostedModule):
             pad_token_id: that class pools at the last token which is not this one, so give an id that ends no
                 sequence: not EOS. The default is the configuration's.
         """
-        saving.export_classifier(self._decoder(), weight_of(self.reward_head), folder, pad_token_id)
+        saving.export_classifier(decoder_of(self.backbone), weight_of(self.reward_head), folder, pad_token_id)
 
     def _rewards(self, states: Tensor) -> Tensor:
         states = states.to(self.reward_head.weight.device)
