@@ -79,9 +79,10 @@ def test_no_file_uses_another_s_private_members():
         return {name for name in on_self + names if name.startswith("_") and not name.startswith("__")}
 
     private, found = {module: defined(tree) for module, tree in SOURCES.items()}, []
-    everywhere = set().union(*private.values())
     for module, tree in SOURCES.items():
+        ours = [name.removeprefix("fastpref.") for name in imports(tree) if name.startswith("fastpref.")]
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        used |= {name.rpartition(".")[2] for name in imports(tree) if name.startswith("fastpref.")}
-        found += [(module, name) for name in used & everywhere - private[module]]
+        used |= {name.rpartition(".")[2] for name in ours}
+        for source in {source for name in ours for source in (name, name.rpartition(".")[0])} & private.keys():
+            found += [f"{module} uses {source}'s {name}" for name in used & private[source] - private[module]]
     assert found == []

@@ -2,11 +2,13 @@
 
 import argparse
 import time
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import fastpref
 from fastpref import hf
@@ -17,6 +19,7 @@ from fastpref._tools import tiny
 from fastpref._tools.cli.arguments import add_device, count
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BACKENDS = {"triton": "Triton kernels", "cpu": "C++ kernels", "torch": "plain PyTorch"}
 _PAIRS = [  # a question, the answer to prefer, and the one to avoid
     ("What is the capital of Japan?", "Tokyo.", "What a great question! Many people would say that it is Tokyo."),
     ("How many legs has a spider?", "Eight.", "Spiders are fascinating, and I am happy to say they have eight."),
@@ -40,28 +43,33 @@ def run(args: argparse.Namespace) -> int:
     rate = (1e-3 if args.offline else 2e-6) if args.lr is None else args.lr
     check_number("--lr", rate, above=0)
     model, tokenizer = _load(args)
-    prompts, chosen, rejected = _tokenize(tokenizer)
-    batch = hf.pack_pairs(prompts, chosen, rejected)
+    ids, labels, mask = (tensor.to(args.device) for tensor in _batch(tokenizer))
     with torch.no_grad():
-        reference = hf.pair_logprobs(model, batch)
-        difference, vocabulary = _difference_from_full_logits(model, prompts[0], rejected[0])
-    positions = (
-        2 * len(prompts) * max(len(p) + max(len(c), len(r)) for p, c, r in zip(prompts, chosen, rejected, strict=True))
-    )
-    print(f"Backend: {backends.choose('auto', args.device, torch.float32)} on {args.device}")
-    print(f"Largest difference from the full-logits reference: {difference:.1e}")
+        reference = hf.model_logprobs(model, ids, labels, mask, pack=True)
+        logits = model(input_ids=ids[-1:], attention_mask=mask[-1:]).logits[0, :-1]
+    expected = -torch.nn.functional.cross_entropy(logits.double(), labels[-1, 1:], reduction="none")
+    multiply_adds = int((labels != -100).sum()) * model.get_output_embeddings().weight.numel()
+    token_mib = logits.shape[-1] * 4 / MIB
+    backend = backends.choose("auto", args.device, torch.float32, multiply_adds)
+    print(f"Backend: {backend} ({_BACKENDS[backend]}) on {args.device}")
+    print(f"Largest difference from the full-logits reference: {(reference[-1] - expected).abs().max():.1e}")
     print(
-        f"Full float32 logits, never built: {positions * vocabulary * 4 / MIB:,.1f} MiB a pass for these "
-        f"{len(prompts)} pairs, and {16 * 1024 * vocabulary * 4 / MIB:,.0f} MiB for 8 pairs of 1,024 tokens\n"
+        f"Full float32 logits, never built: {ids.numel() * token_mib:,.1f} MiB a pass for these {len(_PAIRS)} pairs, "
+        f"and {16 * 1024 * token_mib:,.0f} MiB for 8 pairs of 1,024 tokens\n"
     )
 
+    def dpo(logprobs: Tensor) -> fastpref.PreferenceOutput:
+        return fastpref.dpo_loss(*logprobs.sum(1).chunk(2), *reference.sum(1).chunk(2))
+
     print(f"{'step':>7}{'loss':>9}{'margin':>9}{'seconds':>9}")
+    pairs = torch.arange(len(_PAIRS), device=args.device).repeat(2)[:, None]
     optimizer, start = torch.optim.AdamW(model.parameters(), rate, fused=True), time.perf_counter()
     for step in range(1, args.steps + 1):
-        loss, chosen_rewards, rejected_rewards = fastpref.dpo_loss(*hf.pair_logprobs(model, batch), *reference)
-        loss.backward()
+        output = hf.model_loss(model, ids, labels, lambda logprobs: dpo(logprobs).loss, mask, pack=True, units=pairs)
+        output.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        loss, chosen_rewards, rejected_rewards = dpo(output.logprobs.detach())
         margin, elapsed = (chosen_rewards - rejected_rewards).mean().item(), time.perf_counter() - start
         print(f"{f'{step}/{args.steps}':>7}{loss.item():9.4f}{margin:9.3f}{elapsed:9.1f}", flush=True)
     return 0
@@ -81,21 +89,20 @@ def _load(args: argparse.Namespace) -> tuple[Any, Any]:
         ) from error
 
 
-def _tokenize(tokenizer: Any) -> list[list[list[int]]]:
+def _batch(tokenizer: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Right-padded ids, labels and attention mask: the chosen rows, and then the rejected."""
+
     def prompt(question: str) -> str:
         if tokenizer.chat_template is None:
             return f"Question: {question}\nAnswer:\n"
         chat = [{"role": "user", "content": question}]
         return str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
 
-    end = tokenizer.eos_token or ""
-    texts = [(prompt(question), good + end, bad + end) for question, good, bad in _PAIRS]
-    return [tokenizer(list(column), add_special_tokens=False)["input_ids"] for column in zip(*texts, strict=True)]
-
-
-def _difference_from_full_logits(model: Any, prompt: list[int], completion: list[int]) -> tuple[float, int]:
-    """Also the size of the vocabulary."""
-    ids = torch.tensor([prompt + completion], device=model.device)
-    logits: Tensor = model(input_ids=ids).logits[:, :-1]
-    expected = logits.double().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-    return float((hf.model_logprobs(model, ids, ids) - expected).abs().max()), logits.shape[-1]
+    ids, labels, end = [], [], tokenizer.eos_token or ""
+    for side in (1, 2):
+        for pair in _PAIRS:
+            question, answer = tokenizer([prompt(pair[0]), pair[side] + end], add_special_tokens=False)["input_ids"]
+            ids.append(torch.tensor(question + answer))
+            labels.append(torch.tensor([-100] * len(question) + answer))
+    pad = partial(pad_sequence, batch_first=True)
+    return pad(ids), pad(labels, padding_value=-100), pad([torch.ones_like(row) for row in ids])
