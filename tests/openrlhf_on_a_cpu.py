@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +11,9 @@ from unittest import mock
 import einops
 import torch
 from transformers import modeling_flash_attention_utils as flash
+
+from tests.helpers import ROOT
+from tests.test_docs import blocks
 
 
 def load(name):
@@ -38,8 +40,8 @@ def in_float32(configure):
     return configured
 
 
-def command(name, arguments):
-    """The logs of `openrlhf.cli.<name>`, in float32 and with the CPU wherever it names CUDA."""
+def command(script, name, arguments):
+    """The logs of the manual's script on `openrlhf.cli.<name>`, in float32 and with the CPU wherever it names CUDA."""
     module = load("openrlhf.utils.deepspeed.deepspeed")
     strategy, mesh, logs = module.DeepspeedStrategy, module.init_device_mesh, []
     configs = {name: in_float32(getattr(strategy, name)) for name in ("get_ds_train_config", "get_ds_eval_config")}
@@ -57,19 +59,16 @@ def command(name, arguments):
         mock.patch.multiple(torch.cuda, set_device=mock.Mock(), synchronize=mock.Mock(), current_device=lambda: "cpu"),
         mock.patch.object(sys, "argv", [name, *arguments]),
     ):
-        runpy.run_module(f"openrlhf.cli.{name}", run_name="__main__")
+        exec(script.replace("train_dpo", name), {})
     return logs
 
 
 if __name__ == "__main__":
-    import fastpref.openrlhf
-
     torch.distributed.init_process_group("gloo")
-    results, commands = {}, json.loads(sys.argv[2])
-    for way, options in {"stock": None, "patched": {}, "packed": {"pack": True}}.items():
-        if options is not None:
-            fastpref.openrlhf.patch(load("openrlhf.models").Actor, **options)
-        results[way] = {name: command(name, arguments) for name, arguments in commands.items()}
+    (packed,) = (block for block in blocks(ROOT / "docs" / "integrations.md") if block.startswith("# deepspeed"))
+    before, after = packed.split(patching := "fastpref.openrlhf.patch(Actor, pack=True)")
+    scripts, commands = [before + after, before + patching.replace("True", "False") + after, packed], sys.argv[2]
+    results = [{name: command(script, name, rest) for name, rest in json.loads(commands).items()} for script in scripts]
     if torch.distributed.get_rank() == 0:
         Path(sys.argv[1]).write_text(json.dumps(results), encoding="utf-8")
     torch.distributed.barrier()

@@ -204,7 +204,7 @@ def test_openrlhf_s_own_commands_log_the_same_under_zero_3(tmp_path):
     }
     script, logs = ROOT / "tests" / "openrlhf_on_a_cpu.py", tmp_path / "logs.json"
     torchrun(script, logs, json.dumps(commands, default=str), DS_ACCELERATOR="cpu", HF_HOME=str(tmp_path / "cache"))
-    stock, *patched = json.loads(logs.read_bytes()).values()
+    stock, *patched = json.loads(logs.read_bytes())
     for run in patched:
         for name, steps in stock.items():
             assert len(steps) == 3
