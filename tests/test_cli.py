@@ -1,6 +1,7 @@
 """The command line: the demo, help and bad flags."""
 
 import math
+import platform
 import re
 
 import pytest
@@ -15,14 +16,16 @@ def assert_learns(printed):
     assert losses[-1] < losses[0] - 0.02
     assert margins[-1] > margins[0]
     assert float(re.search(r"reference: (\S+)", printed)[1]) < 2e-4
-    assert re.search(r"Backend: (torch|triton).*MiB", printed, re.DOTALL)
+    assert re.search(r"Backend: (cpu|torch|triton).*MiB", printed, re.DOTALL)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [["--offline"], pytest.param(["--steps=2"], marks=pytest.mark.hub)])
 def test_demo(capsys, options):
     assert main(["demo", *options]) == 0
-    assert_learns(capsys.readouterr().out)
+    assert_learns(printed := capsys.readouterr().out)
+    if "--offline" not in options and platform.machine() == "x86_64":  # a real head is large enough for the kernels
+        assert "Backend: torch" not in printed
 
 
 @pytest.mark.slow
