@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import warnings
 from datetime import timedelta
 
@@ -35,6 +36,14 @@ def shard(model, *, mixers=False):
     return fully_shard(model, mesh=mesh)
 
 
+def zero_3(model):
+    import deepspeed
+
+    settings = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": settings, "zero_allow_untested_optimizer": True}
+    return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.0), config=config)[0]
+
+
 def check(family, wrap, *, reentrant=None, lora=False):
     torch.manual_seed(0)
     single = with_lora(build(family), target_modules="all-linear") if lora else build(family)
@@ -47,21 +56,28 @@ def check(family, wrap, *, reentrant=None, lora=False):
         single.zero_grad(), wrapped.zero_grad()
         expected = [one_by_one(single, *batch) for batch in batches]
         (sum(values.sum() for values in expected) / 2).backward()
-        (actual := hf.model_logprobs(wrapped, *batches[dist.get_rank()], pack=True)).sum().backward()
+        actual = hf.model_logprobs(wrapped, *batches[dist.get_rank()], pack=True)
+        wrapped.backward(actual.sum()) if wrap is zero_3 else actual.sum().backward()
         assert_values(actual, expected[dist.get_rank()], 1e-4)
         assert_gradient(gradient_of(wrapped), gradient_of(single), 1e-3)
         dist.all_gather_object(counts := [0, 0], len(passes))
         assert counts[0] == counts[1]
+        if wrap is zero_3:
+            wrapped.step()
+        if wrap is not DistributedDataParallel and dist.get_rank() == 0:  # as a logger does, which brings a new trial
+            model.base_model.register_forward_pre_hook(lambda *unused: None)
 
 
 def gradient_of(model):
-    grads = (weight.grad for weight in model.parameters() if weight.requires_grad)
-    return torch.cat([(grad.full_tensor() if hasattr(grad, "full_tensor") else grad).flatten() for grad in grads])
+    def whole(weight):
+        if hasattr(weight, "ds_id"):
+            return sys.modules["deepspeed"].utils.safe_get_full_grad(weight)
+        return weight.grad.full_tensor() if hasattr(weight.grad, "full_tensor") else weight.grad
+
+    return torch.cat([whole(weight).flatten() for weight in model.parameters() if weight.requires_grad])
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+def ddp_and_fsdp2():
     for family in ("mistral", "lfm2", "qwen3_next", "bloom"):
         for wrap in (DistributedDataParallel, shard):
             print(family, wrap.__name__, flush=True)
@@ -72,6 +88,17 @@ if __name__ == "__main__":
     check("lfm2", DistributedDataParallel, reentrant=True)
     check("bloom", DistributedDataParallel, reentrant=True)
     check("mamba", DistributedDataParallel)
+
+
+def under_zero_3():
+    check("lfm2", zero_3)
+    check("bloom", zero_3)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    globals()[sys.argv[1]]()
     dist.barrier()
     print("passed", flush=True)
     os._exit(0)  # gloo's threads may abort the interpreter's shutdown

@@ -1,8 +1,18 @@
+"""Packing in two processes, with hybrids and with models that run in buckets."""
+
+import importlib.util
+
 import pytest
 
 from tests.helpers import torchrun
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
-def test_ddp_and_fsdp2_with_hybrids_and_buckets():
-    assert torchrun("tests/packing_ranks.py").stdout.count("passed") == 2
+
+def test_ddp_and_fsdp2():
+    assert torchrun("tests/packing_ranks.py", "ddp_and_fsdp2").stdout.count("passed") == 2
+
+
+@pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
+def test_zero_3():
+    assert torchrun("tests/packing_ranks.py", "under_zero_3", DS_ACCELERATOR="cpu").stdout.count("passed") == 2

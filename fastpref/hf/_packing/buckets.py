@@ -1,16 +1,11 @@
 """Rows of like length, right-padded together."""
 
 import numpy as np
-import torch.distributed as dist
 
 from fastpref.hf._packing.tree import PrefixTree
 
 MOST_BUCKETS = 4
 BUCKETS_IN_STEP = 3  # where ranks wait for each other in every call, each makes exactly this many
-
-
-def has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def by_length(rows: np.ndarray, lengths: np.ndarray, *, in_step: bool) -> list[np.ndarray]:

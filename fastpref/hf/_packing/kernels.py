@@ -96,9 +96,9 @@ class Sdpa:
 
     def forward(self, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         # Only the flash kernels take grouped heads, and they take no mask.
-        heads = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
+        heads = [x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v)]
         mask = None if len(q) == len(k) and softmax.window is None else _seen(softmax, q, k)
-        out = scaled_dot_product_attention(*heads, attn_mask=mask, is_causal=mask is None, scale=softmax.scale)
+        out = scaled_dot_product_attention(heads[0], heads[1], heads[2], mask, 0.0, mask is None, scale=softmax.scale)
         return out[0].transpose(0, 1), q.new_zeros(())
 
     def backward(

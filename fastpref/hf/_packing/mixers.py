@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from fastpref._engine.rows import upload
-from fastpref.hf._packing.buckets import by_length, has_other_ranks, padded_places
+from fastpref.hf._packing.buckets import by_length, padded_places
 from fastpref.hf._packing.interface import Mask
+from fastpref.hf._packing.ranks import gathers_weights
 from fastpref.hf._packing.tree import PrefixTree
 
 SAVED_ROWS = 3  # rows with more than this many times the tree's tokens are not saved, but run again in backward
@@ -42,7 +43,7 @@ class WholeRows:
 
     def __call__(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What `call` would return for the tree's tokens, had it seen each in its own row."""
-        key = leading_tensor(args, kwargs).device, _communicates(module)
+        key = leading_tensor(args, kwargs).device, gathers_weights(module)
         if key not in self._layouts:
             self._layouts[key] = _lay_out(self._tree, *key)
         buckets, order, recomputed = self._layouts[key]
@@ -101,13 +102,3 @@ def _lay_out(tree: PrefixTree, device: torch.device, in_step: bool) -> _Layout:
         buckets.append(_Bucket(upload(tree.nodes[places], device), upload(firsts, device)))
         added.append(tree.nodes[places].ravel()[firsts])
     return _Layout(buckets, upload(np.concatenate(added).argsort(kind="stable"), device), recomputed)
-
-
-def _communicates(module: nn.Module) -> bool:
-    """Whether each call gathers weights from other ranks: under ZeRO-3, or as an FSDP unit of its own."""
-    if not has_other_ranks():
-        return False
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-
-    units = any(isinstance(each, FSDPModule | FullyShardedDataParallel) for each in module.modules())
-    return units or any(hasattr(weight, "ds_id") for weight in module.parameters())

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fastpref._engine.rows import upload
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.buckets import by_length, has_other_ranks, padded_places
+from fastpref.hf._packing.buckets import by_length, padded_places
 from fastpref.hf._packing.embeddings import stock_noise, with_embeddings
 from fastpref.hf._packing.interface import IndexAsPosition, Interface
 from fastpref.hf._packing.layouts import Inputs, on_tree, row_inputs, tree_inputs
+from fastpref.hf._packing.ranks import has_other_ranks, reenters
 from fastpref.hf._packing.rows import Rows, unpadded
 from fastpref.hf._packing.sharing import findings_for, head_states
 from fastpref.hf._packing.tree import PrefixTree
@@ -84,7 +85,7 @@ def _plan(
     noise = stock_noise(handle, padded_to or int(tree.lengths.max()))
     config = handle.core.config.get_text_config()
     balances = bool(others.get("output_router_logits", getattr(config, "output_router_logits", False)))
-    if found.obstacle is not None and not balances and not _reenters(handle):
+    if found.obstacle is not None and not balances and not reenters(handle.core):
         buckets = by_length(everything, tree.lengths, in_step=has_other_ranks())
     elif found.obstacle is not None or (balances and not found.takes_counts):
         buckets = [everything]  # an auxiliary loss is not a sum over buckets
@@ -110,15 +111,6 @@ def _in_rows(
 
 def _gains_nothing(tree: PrefixTree, padded_to: int | None) -> bool:
     return bool((tree.lengths == padded_to).all()) and tree.num_tokens > (1 - _WORTH_PACKING) * len(tree.nodes)
-
-
-def _reenters(handle: ModelHandle) -> bool:
-    """Reentrant checkpoints give a gradient for each pass, and DDP takes only one for each parameter."""
-    if not (has_other_ranks() and torch.is_grad_enabled()):
-        return False
-    layers = (module for module in handle.core.modules() if getattr(module, "gradient_checkpointing", False))
-    functions = (getattr(layer, "_gradient_checkpointing_func", None) for layer in layers)
-    return any(getattr(function, "keywords", {}).get("use_reentrant", True) for function in functions)
 
 
 def at_slots(passes: list[Pass], values: list[Tensor], size: int) -> Tensor:

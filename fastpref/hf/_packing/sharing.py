@@ -11,9 +11,11 @@ from fastpref.hf._compat import PreTrainedConfig
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head_call import Operands, with_head_replaced
 from fastpref.hf._packing.layouts import Inputs
+from fastpref.hf._packing.ranks import on_any_shard
 from fastpref.hf._packing.trial import Findings, States, try_padding, try_sharing
 
-_TOGGLED = ("training", "gradient_checkpointing", "use_cache")  # by trainers, at every step
+# Trainers toggle the first three at every step, and saving a model writes the others.
+_IGNORED = {"training", "gradient_checkpointing", "use_cache", "architectures", "dtype", "transformers_version"}
 
 
 class _Known(NamedTuple):
@@ -40,7 +42,7 @@ def head_states(handle: ModelHandle, inputs: Inputs) -> Tensor:
 def findings_for(handle: ModelHandle, states: States = head_states) -> Findings:
     """An obstacle is warned of once."""
     modules, known = list(handle.core.modules()), _KNOWN.get(handle.core)
-    if known is None or known.fingerprint != _fingerprint(handle, modules):
+    if _has_changed(handle, modules, known and known.fingerprint) or known is None:
         found = handle.trial(lambda: try_sharing(handle, states))
         if found.obstacle is not None:
             check_padding(handle, states)
@@ -54,7 +56,7 @@ def findings_for(handle: ModelHandle, states: States = head_states) -> Findings:
 def check_padding(handle: ModelHandle, states: States = head_states) -> None:
     """Raises unless the model's rows may be padded on the right."""
     modules = list(handle.core.modules())
-    if _TAKES_PADDING.get(handle.core) != _fingerprint(handle, modules):
+    if _has_changed(handle, modules, _TAKES_PADDING.get(handle.core)):
         handle.trial(lambda: try_padding(handle, states))
         _TAKES_PADDING[handle.core] = _frozen(_fingerprint(handle, modules))
 
@@ -71,6 +73,11 @@ def _translated(findings: Findings, table: Any) -> Findings:
     )
 
 
+def _has_changed(handle: ModelHandle, modules: list[nn.Module], fingerprint: object) -> bool:
+    """One rank may change its model alone, as a logger's hooks do. A sharded model's trial needs them all."""
+    return on_any_shard(handle.core, fingerprint != _fingerprint(handle, modules))
+
+
 def _fingerprint(handle: ModelHandle, modules: list[nn.Module]) -> tuple[Any, ...]:
     """Each module's class, code, hooks and switches, and the configurations.
 
@@ -80,12 +87,12 @@ def _fingerprint(handle: ModelHandle, modules: list[nn.Module]) -> tuple[Any, ..
     for module in modules:
         own = vars(module)
         hooks = () if module is embeddings else (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        switches = [name for name, x in own.items() if x is True and name[0] != "_" and name not in _TOGGLED]
+        switches = [name for name, x in own.items() if x is True and name[0] != "_" and name not in _IGNORED]
         code.append((type(module), _code(own.get("forward")), *map(_code, hooks), *switches))
         if isinstance(config := own.get("config"), PreTrainedConfig):
             configs[id(config)] = config
     settings = [
-        {name: x for name, x in vars(config).items() if name not in _TOGGLED and not isinstance(x, PreTrainedConfig)}
+        {name: x for name, x in vars(config).items() if name not in _IGNORED and not isinstance(x, PreTrainedConfig)}
         for config in configs.values()
     ]
     return settings, code, handle.learns_prompt

@@ -1,0 +1,44 @@
+"""What a packed pass must know of the other ranks, so that none waits for a call that another does not make."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def gathers_weights(module: nn.Module) -> bool:
+    """Whether each call gathers weights from other ranks: under ZeRO-3, or as an FSDP unit of its own."""
+    if not has_other_ranks():
+        return False
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    units = any(isinstance(each, FSDPModule | FullyShardedDataParallel) for each in module.modules())
+    return units or any(hasattr(weight, "ds_id") for weight in module.parameters())
+
+
+def reenters(model: nn.Module) -> bool:
+    """Reentrant checkpoints give a gradient for each pass, and DDP takes only one for each parameter."""
+    if not (has_other_ranks() and torch.is_grad_enabled()):
+        return False
+    layers = (module for module in model.modules() if getattr(module, "gradient_checkpointing", False))
+    functions = (getattr(layer, "_gradient_checkpointing_func", None) for layer in layers)
+    return any(getattr(function, "keywords", {}).get("use_reentrant", True) for function in functions)
+
+
+def on_any_shard(model: nn.Module, fact: bool) -> bool:
+    """Whether `fact` holds on any rank that has a part of this model's weights. A whole model asks no other rank."""
+    groups = {}
+    for weight in model.parameters() if has_other_ranks() else ():
+        if hasattr(weight, "ds_process_group"):
+            groups[weight.ds_process_group] = weight.device
+        for axis, placement in enumerate(getattr(weight, "placements", ())):
+            if not placement.is_replicate():
+                mesh = weight.device_mesh  # type: ignore[attr-defined]
+                groups[mesh.get_group(axis)] = mesh.device_type
+    for group, device in groups.items():
+        dist.all_reduce(flag := torch.tensor(int(fact), device=device), dist.ReduceOp.MAX, group)
+        fact = bool(flag)
+    return fact
