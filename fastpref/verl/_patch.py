@@ -94,8 +94,9 @@ def _linear_cross_entropy(
     Megatron passes states as `[s, 1, h]` and labels as `[1, s]`. It sums the hidden gradient over the group itself, in
     the backward of its sequence-parallel gather.
     """
-    check_choice("reduction", reduction.lower(), ("none", "sum", "mean"))
+    check_choice("reduction", reduction := reduction.lower(), ("none", "sum", "mean"))
     split = {} if dist_process_group is None else {"process_group": dist_process_group, "reduce_hidden_grad": False}
-    found = stats(hidden.flatten(0, -2), weight, labels.flatten(), temperature=temperature, **split)
-    reduce = {"none": lambda values: values, "sum": Tensor.sum, "mean": Tensor.mean}[reduction.lower()]
-    return reduce(found.logprobs), found.entropy
+    logprobs, entropy, *_ = stats(hidden.flatten(0, -2), weight, labels.flatten(), temperature=temperature, **split)
+    if reduction != "none":
+        logprobs = logprobs.sum() if reduction == "sum" else logprobs.mean()
+    return logprobs, entropy
