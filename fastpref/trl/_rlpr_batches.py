@@ -37,10 +37,9 @@ def replace_rows(trainer: Any, batch: Batch, targets: list[int], donor: Batch, s
 
     def column(key: str) -> Tensor:
         rows = [arrivals[i][key].to(row.device) if i in arrivals else row for i, row in enumerate(batch[key])]
-        filler = trainer._tokenizer.pad_token_id if key.endswith("_ids") else -1 if key == "sampling_mask" else 0
         if rows[0].ndim == 0:
             return torch.stack(rows)
-        return pad(rows, filler, "left" if key.startswith("prompt_") else "right")
+        return pad(rows, -1 if key == "sampling_mask" else 0, "left" if key.startswith("prompt_") else "right")
 
     return batch | {key: column(key) for key in keys}
 

@@ -54,17 +54,17 @@ class _Filtering(TrainerCallback):
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._step_has_tokens = trainer, False
-        self._stock_rewards, trainer._calculate_rewards = trainer._calculate_rewards, self._calculate_rewards
+        self._stock_rewards, trainer._calculate_rewards = trainer._calculate_rewards, self._record_rewards
         self._stock_generate = trainer._generate_and_score_completions
-        trainer._generate_and_score_completions = self._generate
-        self._stock_loss, trainer.compute_loss = trainer.compute_loss, self._compute_loss
+        trainer._generate_and_score_completions = self._generate_filtered
+        self._stock_loss, trainer.compute_loss = trainer.compute_loss, self._loss_of_kept
         trainer.add_callback(self)
 
-    def _calculate_rewards(self, *arguments: Any, **keywords: Any) -> Tensor:
+    def _record_rewards(self, *arguments: Any, **keywords: Any) -> Tensor:
         self._rewards: Tensor = self._stock_rewards(*arguments, **keywords)  # [all processes' rollouts, functions]
         return self._rewards
 
-    def _generate(self, examples: list[dict[str, Any]]) -> Batch:
+    def _generate_filtered(self, examples: list[dict[str, Any]]) -> Batch:
         trainer = self._trainer
         if not trainer.model.training:
             return self._stock_generate(examples)
@@ -94,7 +94,7 @@ class _Filtering(TrainerCallback):
         totals = (rewards * self._trainer.reward_weights.cpu()).nansum(2)
         return batch, self.std_filter.keep(totals, scored=~rewards.isnan().all(2)).repeat_interleave(group)
 
-    def _compute_loss(self, model: Any, inputs: Batch, *arguments: Any, **keywords: Any) -> Tensor:
+    def _loss_of_kept(self, model: Any, inputs: Batch, *arguments: Any, **keywords: Any) -> Tensor:
         trainer = self._trainer
         if not trainer.model.training:
             return self._stock_loss(model, inputs, *arguments, **keywords)
