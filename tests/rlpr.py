@@ -18,6 +18,7 @@ from tests.models import tiny
 def with_bos():
     """Adds BOS to text. Its chat template writes BOS itself, and ends with the option `hint`."""
     tokenizer = byte_tokenizer()
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
     tokenizer.add_special_tokens({"bos_token": "<bos>"})
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="<bos> $A", special_tokens=[("<bos>", tokenizer.bos_token_id)]

@@ -120,6 +120,15 @@ def test_a_dropped_prompt_has_no_part_in_the_update(tmp_path, settings, patch):
     assert log["reward_std"] == pytest.approx(torch.tensor([0.5, 0.6, 0, 1]).std().item())
 
 
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_micro_batch_of_dropped_rows_changes_neither_the_update_nor_the_entropy(tmp_path, pack):
+    sizes = {"per_device_train_batch_size": 2, "beta": 0.1}
+    trainer = scripted(tmp_path, ["flat", "Be", "flat too"], by_prompt, gradient_accumulation_steps=3, **sizes)
+    fastpref.trl.patch(fastpref.trl.filter_prompts(with_a_moved_reference(trainer), strict_filter()), pack=pack)
+    assert_same_update(trainer, alone := with_a_moved_reference(scripted(tmp_path, ["Be"], by_prompt, **sizes)))
+    assert trainer.state.log_history[0]["entropy"] == pytest.approx(alone.state.log_history[0]["entropy"], rel=1e-5)
+
+
 @pytest.mark.parametrize(
     "settings", [{"kind": "RLOO", "beta": 0.1}, {"family": "mixtral", "router_aux_loss_coef": 1.0}]
 )

@@ -8,8 +8,8 @@ from transformers import TrainerCallback
 
 from fastpref._common.checks import check_integer
 from fastpref._losses.std_filter import StdFilter
-from fastpref.trl._patch import kind_of
 from fastpref.trl._rlpr_batches import Batch, draw_prompts, mask_rows, replace_rows
+from fastpref.trl._settings import kind_of
 
 Trainer = TypeVar("Trainer")
 _STATE_KEY = "fastpref.StdFilter"
