@@ -17,7 +17,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def has_bfloat16_instructions() -> bool:
     """Whether oneDNN multiplies bfloat16 in hardware here. The variables that hold it or ATen to less are respected."""
-    return _has_avx512_bfloat16() and torch.backends.mkldnn.enabled
+    return _has_avx512_bfloat16() and bool(torch.backends.mkldnn.enabled)
 
 
 @functools.cache
