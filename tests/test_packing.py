@@ -14,7 +14,7 @@ from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.budget import batches_within
 from tests.helpers import assert_passed, assert_values
 from tests.models import V, snapshot, tiny, tiny_llava, with_lora
-from tests.packing import distinct_prefixes, fed
+from tests.packing import build, distinct_prefixes, fed
 
 PAIRS = [[5, 6, 7], [8]], [[9, 10], [11, 12, 13]], [[14, 15, 16, 17], []]
 cached = cache(tiny)
@@ -28,7 +28,7 @@ def assert_shares(model, **options):
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt2", "opt", "bert", "mixtral", "recurrent_gemma"])
 def test_family(family, device):
-    assert_shares(tiny(family, device=device))
+    assert_shares(build(family, device=device))
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss", "lfm2"])
@@ -44,7 +44,8 @@ def test_a_vision_language_model_on_text():
 def test_positions_that_cannot_be_set_are_noticed_however_little_they_matter(dtype):
     model = tiny(dtype=dtype, initializer_range=0.01)
     model.model.register_forward_pre_hook(
-        lambda _, args, inputs: (args, inputs | {"position_ids": None}), with_kwargs=True
+        lambda _, args, inputs: (args, inputs | dict.fromkeys({"position_ids", "cache_position"} & {*inputs})),
+        with_kwargs=True,
     )
     assert "position_ids" in check_packing(model)[1]
 

@@ -23,6 +23,7 @@ _NOT_READ = ("position_ids", "cache_position")  # tensors that reach every atten
 @dataclass(frozen=True)
 class Mask:
     reach: Reach | None  # None for any other pattern
+    shape = (1, 1, 1, 1)  # some mixers are given the attention's mask, and look at this to see that it hides no padding
 
 
 class Interface:
