@@ -20,7 +20,7 @@ COMMON = {
 MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}  # all of them, so that rounding cannot flip a choice
 
-SHARING = {
+FAMILIES = {
     "llama": {},
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {"head_dim": 8, "tie_word_embeddings": True},
@@ -38,8 +38,6 @@ SHARING = {
     "olmo2": {},
     "bert": {"is_decoder": True},
     "mixtral": EXPERTS,
-}
-UNSHARED = {
     "mamba": {"state_size": 4},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 32, "logits_soft_cap": 2.0, "attention_window_size": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -47,7 +45,6 @@ UNSHARED = {
     "gpt_oss": MIXED | EXPERTS,
     "llama4_text": EXPERTS | {"attention_chunk_size": 32, "head_dim": 8, "intermediate_size_mlp": 48},
 }
-FAMILIES = SHARING | UNSHARED
 IDS = torch.randint(2, V - 1, (2, 9), generator=torch.Generator().manual_seed(0))
 PAIRS = [[5, 6, 7], [8]], [[9, 10], [11, 12, 13]], [[14, 15, 16, 17], [18]]
 

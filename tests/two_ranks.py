@@ -21,7 +21,7 @@ from fastpref._tools.verify.cases import schedules_run
 from tests.helpers import assert_gradient, assert_values, problem
 from tests.models import V, tiny, with_lora
 
-CALLS = ("stats", "pairs", "loss", "packed loss")
+CALLS = ("stats", "pairs", "loss", "packed loss", "support")
 WORKSPACE_MIB = 0.02  # holds one pair's exponentials, but not two
 
 
@@ -49,13 +49,15 @@ def loss_on(model, rank, call, idle):
         return fastpref.dpo_loss(*hf.pair_logprobs(model, ids[:1, :3], ids[:1, 3:stop], ids[1:2, 4:stop])).loss
     if call == "stats":
         return loss_fn(*hf.model_stats(model, ids, labels)[:2])
+    if call == "support":  # the entropy then comes from another operator than the log-probs
+        return hf.model_stats(model, ids, labels, support=ids[..., None]).entropy.sum()
     options = {"units": torch.tensor([[0], [1], [0], [1]]), "entropy": True, "workspace_mib": WORKSPACE_MIB}
     return hf.model_loss(model, ids, labels, loss_fn, pack=call == "packed loss", **options).loss
 
 
 def assert_same_step(wrapped, single, call, idle, backward=torch.Tensor.backward, gradient_of=None):
     single.zero_grad()
-    losses = [loss_on(single, rank, "pairs" if call == "pairs" else "stats", idle) for rank in range(2)]
+    losses = [loss_on(single, rank, "stats" if "loss" in call else call, idle) for rank in range(2)]
     (sum(losses) / 2).backward()
     with schedules_run() as ran:
         backward(loss := loss_on(wrapped, dist.get_rank(), call, idle))
@@ -83,7 +85,7 @@ def data_parallel():
         single.gradient_checkpointing_enable({"use_reentrant": False})
         single = (with_lora(single) if "lora" in name else single).train()
         wrapped = engine(copy.deepcopy(single))
-        for call, idle in product(CALLS, (False, True)):
+        for call, idle in zip(CALLS, (tied, tied, not tied, not tied, False), strict=True):
             wrapped.zero_grad()
             assert_same_step(wrapped, single, call, idle)
 
@@ -187,7 +189,7 @@ def zero_3():
         )
         with pytest.raises(ValueError, match="ZeRO-3"):
             fastpref.token_logprobs(torch.ones(1, 32), model.lm_head.weight, torch.tensor([0]))
-        for call, idle in product(CALLS, (False, True)):
+        for call, idle in zip(CALLS, (tied, tied, not tied, not tied, False), strict=True):
             assert_same_step(engine, single, call, idle, engine.backward, deepspeed.utils.safe_get_full_grad)
             engine.step()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastpref import hf
 from fastpref._tools.verify.accuracy import Finding, compare_gradients, compare_values
+from fastpref._engine.backends import BackendName
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.transform import transform_of
 from fastpref.hf._packing.sharing import describe
@@ -23,9 +24,8 @@ def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     return kind.from_pretrained(name, dtype=dtype).to(device).eval()
 
 
-def check_head(model: Any, backend: str = "auto", seed: int = 0, **inputs: Any) -> Outcome:
+def check_head(model: Any, backend: BackendName = "auto", seed: int = 0, **inputs: Any) -> Outcome:
     """`inputs` are the model's own, by default random text with a prompt and some padding."""
-    vocabulary, scale, softcap = transform_of(ModelHandle.of(model))
     ids = inputs.pop("input_ids") if "input_ids" in inputs else _text(model, seed, 2 * 12).view(2, 12)
     mask = torch.ones_like(ids)
     mask[-1, -3:] = 0
@@ -37,10 +37,11 @@ def check_head(model: Any, backend: str = "auto", seed: int = 0, **inputs: Any) 
     findings = _compare(
         model, own, lambda: hf.model_logprobs(model, ids, labels, mask, backend=backend, **inputs), 2e-4
     )
-    return findings, f"V={vocabulary}, scale {scale:g}, softcap {softcap and round(softcap, 4)}"
+    vocab_size, scale, softcap = transform_of(ModelHandle.of(model))
+    return findings, f"V={vocab_size}, scale {scale:g}, softcap {softcap and round(softcap, 4)}"
 
 
-def check_packing(model: Any, backend: str = "auto", seed: int = 0, lengths: Any = _LENGTHS) -> Outcome:
+def check_packing(model: Any, backend: BackendName = "auto", seed: int = 0, lengths: Any = _LENGTHS) -> Outcome:
     handle, sizes = ModelHandle.of(model), [size for row in lengths for size in row]
     parts = _text(model, seed, sum(sizes)).split(sizes)
     note = describe(handle)
@@ -64,11 +65,9 @@ CHECKS: dict[str, Callable[..., Outcome]] = {"fused head": check_head, "packed p
 
 def _text(model: Any, seed: int, count: int) -> Tensor:
     """Tokens from the middle of the vocabulary, since special ones lie at its ends."""
-    vocabulary, generator = (
-        transform_of(handle := ModelHandle.of(model)).vocab_size,
-        torch.Generator().manual_seed(seed),
-    )
-    return torch.randint(vocabulary // 8, vocabulary // 2, (count,), generator=generator).to(handle.device)
+    handle, generator = ModelHandle.of(model), torch.Generator().manual_seed(seed)
+    vocab_size = transform_of(handle).vocab_size
+    return torch.randint(vocab_size // 8, vocab_size // 2, (count,), generator=generator).to(handle.device)
 
 
 def _own_logprobs(logits: Tensor, labels: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ def _attempt(
         values.extend(run_with_only(Overrides(), partial(compute, operands, transform)))
         # The probe values stand in for the logits. Adding a zero that depends on the results gives DDP and FSDP the
         # outputs that they hang their backward hooks on, while the results themselves escape those wrappers' casts.
-        given.append(probe_values(weight) + sum(_zero(each) for each in values if each.requires_grad))
+        # It depends on the first result alone: even a gradient of 0 for the entropy would cost a recomputation.
+        given.append(probe_values(weight) + next((_zero(each) for each in values if each.requires_grad), 0))
         return given[0].clone()
 
     try:

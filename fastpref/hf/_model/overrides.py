@@ -70,9 +70,8 @@ _CURRENT: ContextVar[Overrides] = ContextVar("fastpref overrides", default=_NONE
 
 def current() -> Overrides:
     overrides = _CURRENT.get()
-    if overrides is _NONE and (node := torch._C._current_autograd_node()) is not None:
-        overrides = node.metadata.get(_NODE_KEY, _NONE)
-    return overrides
+    node: Any = torch._C._current_autograd_node() if overrides is _NONE else None
+    return overrides if node is None else node.metadata.get(_NODE_KEY, _NONE)
 
 
 def run_with(overrides: Overrides, function: Callable[[], Result]) -> Result:
@@ -96,7 +95,7 @@ def run_with_only(overrides: Overrides, function: Callable[[], Result]) -> Resul
 
 
 def _mark_nodes(result: object, first_node: int, overrides: Overrides) -> None:
-    waiting = [leaf.grad_fn for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    waiting: list[Any] = [leaf.grad_fn for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
     while waiting:
         node = waiting.pop()
         if node is None or node._sequence_nr() < first_node or _NODE_KEY in node.metadata:

@@ -79,7 +79,7 @@ def is_learned(head_node: Any, logits: Tensor) -> bool:
     """Whether something that wants a gradient enters the logits after the head, whose output came from `head_node`."""
     if head_node is None:
         return logits.requires_grad
-    foreign, leads_to_head = [], {head_node: True}
+    foreign, leads_to_head = list[Any](), {head_node: True}
 
     def visit(node: Any) -> bool:
         if node not in leads_to_head:

@@ -41,12 +41,12 @@ _USUAL = frozenset({*ModelOptions.__annotations__, *TransformersKwargs.__annotat
 def check_keywords(handle: ModelHandle, keywords: Mapping[str, Any]) -> None:
     """A model would swallow a misspelt option in its `**kwargs`."""
     if unusual := keywords.keys() - _USUAL - {"bias", "logit_scale", "softcap"}:  # those have an error of their own
-        known = _USUAL.union(["pack"], *map(_parameters, {type(module) for module in handle.modules()}))
+        known = _USUAL.union(["pack"], *(_parameters(type(module).forward) for module in handle.modules()))
         for name in sorted(unusual - known):
             hint = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, sorted(known), 1))
             raise TypeError(f"{name} is neither an option of fastpref nor an input of {handle.name}.{hint}")
 
 
 @cache
-def _parameters(cls: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(cls.forward).parameters)
+def _parameters(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
