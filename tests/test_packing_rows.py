@@ -16,7 +16,7 @@ from fastpref.hf._packing.logprobs import score_sequences
 from fastpref.hf._packing.sharing import describe
 from fastpref.hf._packing.states import padded_states
 from tests.helpers import assert_gradient, assert_values
-from tests.models import V, snapshot, with_lora
+from tests.models import V, snapshot, tiny_llava, with_lora
 from tests.packing import (
     HYBRIDS,
     assert_exact,
@@ -262,6 +262,18 @@ def test_a_hook_that_comes_and_goes(name, hook):
     assert fed(model, packed(model, ROWS)) == shared
 
 
+def test_toggled_checkpointing_brings_no_new_trial():
+    model = tiny_llava()[0].train()
+
+    def step():
+        model.gradient_checkpointing_enable()
+        packed(model, ROLLOUTS)()
+        model.gradient_checkpointing_disable()
+
+    assert fed(model, step) == [(1, distinct_prefixes(ROLLOUTS))]
+
+
+@pytest.mark.slow
 def test_a_switch_a_module_and_a_wrapper_that_change_later():
     model = build("llama4_text", no_rope_layers=[1, 0], floor_scale=36, attn_scale=1.0, attn_temperature_tuning=False)
     assert_exact(model, ROLLOUTS)

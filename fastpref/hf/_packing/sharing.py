@@ -46,8 +46,9 @@ def findings_for(handle: ModelHandle, states: States = head_states) -> Findings:
         found = handle.trial(lambda: try_sharing(handle, states))
         if found.obstacle is not None:
             check_padding(handle, states)
-        if found.obstacle is not None and (known is None or known.findings.obstacle != found.obstacle):
-            warnings.warn(f"{handle.name} runs padded, without shared prompts, because {found.obstacle}.", stacklevel=2)
+            if known is None or known.findings.obstacle != found.obstacle:
+                message = f"{handle.name} runs padded, without shared prompts, because {found.obstacle}."
+                warnings.warn(message, stacklevel=2)
         indices = {module: index for index, module in enumerate(modules)}
         known = _KNOWN[handle.core] = _Known(_frozen(_fingerprint(handle, modules)), _translated(found, indices))
     return _translated(known.findings, modules)
@@ -86,9 +87,9 @@ def _fingerprint(handle: ModelHandle, modules: list[nn.Module]) -> tuple[Any, ..
     embeddings, code, configs = handle.core.get_input_embeddings(), [], {}
     for module in modules:
         own = vars(module)
-        hooks = () if module is embeddings else (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        hooks = () if module is embeddings else (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
         switches = [name for name, x in own.items() if x is True and name[0] != "_" and name not in _IGNORED]
-        code.append((type(module), _code(own.get("forward")), *map(_code, hooks), *switches))
+        code.append((type(module), _code(own.get("forward")), {_identity(*hook) for hook in hooks}, switches))
         if isinstance(config := own.get("config"), PreTrainedConfig):
             configs[id(config)] = config
     settings = [
@@ -103,7 +104,13 @@ def _frozen(fingerprint: tuple[Any, ...]) -> tuple[Any, ...]:
     return copy.deepcopy(settings), *others
 
 
+def _identity(number: int, hook: Any) -> object:
+    """Transformers and PEFT add the same hooks again at every step. Any other that is added anew may be a new one."""
+    library = str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0]
+    return _code(hook) if library in ("transformers", "peft") else number
+
+
 def _code(function: Any) -> object:
-    """What a callable runs. It is the same for a hook that was removed and added again, and holds no model alive."""
+    """What a callable runs, without the model that it may hold."""
     function = getattr(function, "func", function)
     return getattr(function, "__code__", type(function))

@@ -36,9 +36,8 @@ class Findings(NamedTuple):
 def try_sharing(handle: ModelHandle, states: States) -> Findings:
     if handle.learns_prompt:
         return Findings("PEFT puts virtual tokens before each sequence")
-    if any(
-        getattr(each, "alora_invocation_tokens", None) for each in vars(handle.core).get("peft_config", {}).values()
-    ):
+    adapters = vars(handle.core).get("peft_config", {}).values()
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
         return Findings("an activated LoRA looks for its tokens in each row")
     trial = _Trial(handle._replace(forward=handle.probe), states)
     try:
@@ -114,11 +113,9 @@ class _Trial:
     ) -> Tensor:
         handle = handle or self.handle
         self.interface = Interface(handle, self.tree, self.obstacles)
-        inputs = tree_inputs(
-            handle, self.tree if positions is None else self.tree._replace(positions=positions), counted=counted
-        )
+        told = self.tree if positions is None else self.tree._replace(positions=positions)
         running = on_tree(handle, self.tree, self.interface, self.mixers, self.counters, self.poison)
-        return self.states(running, inputs)[0].cpu().float()
+        return self.states(running, tree_inputs(handle, told, counted=counted))[0].cpu().float()
 
     def poison(self, embedded: Tensor) -> Tensor:
         return embedded.masked_fill(~self.clean[:, None].to(embedded.device), torch.nan)
