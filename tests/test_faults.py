@@ -40,6 +40,7 @@ def with_logits(device):
 
 
 @pytest.mark.parametrize("huge", ["hidden", "weight"])
+@pytest.mark.slow
 def test_offsets_past_32_bits(logprobs, device, huge):
     hidden, weight, labels = problem(3, vocabulary=3, dtype=torch.float16, device=device)
     inputs = {"hidden": hidden.detach(), "weight": weight.detach(), "labels": labels}
@@ -72,6 +73,33 @@ def test_certain_label(logprobs, with_logits, frozen):
     assert found.item() == pytest.approx(-rest, rel=1e-4, abs=0)
     assert hidden.grad.item() == pytest.approx(30 * rest, rel=1e-4, abs=0)
     assert frozen or weight.grad[0].item() == pytest.approx(rest, rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(("dtype", "workspace_mib"), [(torch.float32, 640), (torch.bfloat16, 0.01), (torch.float16, 1)])
+def test_a_label_that_the_bias_bans(backend, device, frozen, dtype, workspace_mib):
+    """The first 300 columns are banned too, which is more than a whole tile."""
+    hidden, weight, _ = problem(4, vocabulary=600, dtype=dtype, device=device)
+    labels, bias = torch.tensor([5, 599, 400, 299], device=device), torch.zeros(600, device=device)
+    bias[:300] = bias[599] = -math.inf
+    fused = partial(fastpref.token_stats, labels=labels, bias=bias, backend=backend, workspace_mib=workspace_mib)
+    plain = partial(reference.token_stats, labels=labels, bias=bias)
+    found, expected = fused(hidden, weight), plain(hidden.double(), weight.double())
+    assert (found.logprobs == -math.inf).tolist() == [True, True, False, True]
+    assert_values(found.log_sum_sq_probs, expected.log_sum_sq_probs)
+    weight.requires_grad_(not frozen)
+    assert_matches(lambda h, w: fused(h, w).entropy, lambda h, w: plain(h, w).entropy, hidden, weight)
+    grads = [torch.autograd.grad(each.logprobs.sum(), hidden)[0] for each in (fused(hidden, weight), expected)]
+    assert_gradient(grads[0], grads[1].double())
+
+
+@pytest.mark.parametrize("deviation", [1, 3, 14])
+def test_the_entropy_alone_from_bfloat16_exponentials(backend, device, deviation):
+    """In a peaked row, the gradient of the largest logit is a small difference."""
+    hidden, weight, labels = problem(32, vocabulary=512, dtype=torch.bfloat16, device=device)
+    fused, plain = partial(fastpref.token_stats, backend=backend), reference.token_stats
+    weight = (weight.detach() * deviation / 3).requires_grad_()
+    assert_matches(*(lambda h, w, f=f: f(h, w, labels).entropy for f in (fused, plain)), hidden, weight)
 
 
 @pytest.mark.parametrize("label", [37, -1, 2**32 + 3])

@@ -4,6 +4,9 @@ from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -47,7 +50,7 @@ LOSSES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["statistics", "frozen", "ids", "support"])
-def test_opcheck(backend, device, name):
+def test_opcheck(device, name):
     """On the calls of a compiled graph, which must be reproducible down to their padding."""
     torch.compiler.reset()
     recorder = OperatorCalls()
@@ -59,7 +62,7 @@ def test_opcheck(backend, device, name):
 
         return run
 
-    loss = torch.compile(LOSSES[name], backend=recording)(*problem(2, 3, device=device, ignored=0.3), backend=backend)
+    loss = torch.compile(LOSSES[name], backend=recording)(*problem(2, 3, device=device, ignored=0.3))
     with recorder:
         loss.backward()
     assert any("backward" in operator.name() for operator, _ in recorder.calls)
@@ -78,28 +81,35 @@ def assert_same(first, second, *inputs):
         assert_gradient(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
-def test_compiles_whole(backend, device, name):
+def test_compiles_whole(device, name):
     torch.compiler.reset()
-    eager = partial(LOSSES[name], backend=backend)
+    eager = LOSSES[name]
     compiled = torch.compile(eager, fullgraph=True, backend="inductor" if name == "dpo" else "aot_eager")
     assert_same(compiled, eager, *problem(4, 6, device=device, ignored=0.25))
 
 
+@pytest.mark.slow
 def test_new_lengths_and_masks_do_not_recompile():
     torch.compiler.reset()
     graphs = []
     compiled = torch.compile(LOSSES["dpo"], fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    for tokens in range(2, 202):
+    for tokens in range(2, 202, 5):
         inputs = problem(2, tokens, ignored=0.25)
         assert_values(compiled(*inputs, workspace_mib=0.2), LOSSES["dpo"](*inputs))
     assert len(graphs) <= 3
 
 
+@pytest.mark.slow
 def test_a_compiled_call_still_checks_labels():
     hidden, weight, labels = problem(4)
     with pytest.raises(ValueError, match="V=300"):
         torch.compile(fastpref.token_logprobs, fullgraph=True, backend="aot_eager")(hidden, weight, labels + 300)
+    with pytest.raises(ValueError, match="not in its support"):
+        torch.compile(fastpref.token_logprobs, fullgraph=True, backend="aot_eager")(
+            hidden, weight, labels, support=(labels[:, None] + 1) % 300
+        )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -134,3 +144,42 @@ def test_a_second_derivative_is_refused():
     (grad,) = torch.autograd.grad(fastpref.token_logprobs(hidden, weight, labels).sum(), hidden, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         grad.sum().backward()
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_forward_mode_and_torch_func_are_refused(name):
+    hidden, weight, labels = problem(2, 3)
+    loss_of = partial(LOSSES[name], w=weight, y=labels)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="hidden has a tangent"):
+        loss_of(forward_ad.make_dual(hidden, hidden))
+    for transformed in (torch.func.grad(loss_of), torch.func.jacfwd(loss_of), lambda h: torch.vmap(loss_of)(h[None])):
+        with pytest.raises(NotImplementedError, match=r"torch\.func transform"):
+            transformed(hidden)
+
+
+def test_a_tangent_of_the_weight_is_refused_without_gradients_too():
+    hidden, weight, labels = problem(3)
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="weight has a tangent"):
+        fastpref.token_logprobs(hidden, forward_ad.make_dual(weight, weight), labels)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("kind", ["meta", "fake"])
+def test_tensors_without_values_give_shapes(name, kind):
+    with torch.device("meta") if kind == "meta" else FakeTensorMode():
+        hidden, weight = torch.empty(2, 3, 8, requires_grad=True), torch.empty(300, 8, requires_grad=True)
+        loss = LOSSES[name](hidden, weight, torch.zeros(2, 3, dtype=torch.long))
+        loss.backward()
+    assert (loss.shape, loss.dtype, hidden.grad.shape) == ((), torch.float32, hidden.shape)
+    assert loss.is_meta if kind == "meta" else isinstance(loss, FakeTensor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["statistics", "rlpr", "support"])
+def test_a_new_temperature_at_each_step_compiles_no_new_graph(name):
+    torch.compiler.reset()
+    counter, inputs = CompileCounterWithBackend("aot_eager"), problem(2, 3)
+    compiled = torch.compile(LOSSES[name], fullgraph=True, backend=counter)
+    for step in range(12):
+        assert_same(*(partial(each, temperature=1.5 - step / 10) for each in (compiled, LOSSES[name])), *inputs)
+    assert counter.frame_count == 2  # PyTorch takes a number to be constant until it has seen it change

@@ -1,12 +1,17 @@
 """What each schedule multiplies and holds, and the single pass against the others."""
 
+import inspect
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import fastpref
 from fastpref import reference
 from fastpref._api import scores
-from fastpref._engine.backends import torch_backend
+from fastpref._engine import backends
+from fastpref._losses.dpo_formulas import FORMULAS, reads
 from fastpref._tools.bench.measure import with_peak_bytes
 from tests.helpers import assert_gradient, assert_values, problem, python
 
@@ -15,19 +20,26 @@ MIB = 2**20
 
 @pytest.fixture
 def multiplied(monkeypatch):
-    """Multiply-adds over the vocabulary on the torch backend, as a function of the unit to count them in."""
-    counts = []
+    """Multiply-adds over the vocabulary on any backend, as a function of the unit to count them in."""
+    counts, load = [], backends.load
 
-    def counting(function, size):
-        return lambda *arguments, **options: counts.append(size(*arguments)) or function(*arguments, **options)
+    def counted(*arguments, **options):
+        backend = load(*arguments, **options)
+        steps = {name: getattr(backend, name) for name in dir(backend)}
+        for name, size in sizes.items():
+            steps[name] = partial(counting, steps[name], size)
+        return SimpleNamespace(**steps)
 
-    def scanned(head, rows, *others):
-        return head.weight.numel() * rows.n
+    def counting(step, size, *arguments, **options):
+        counts.append(size(**inspect.signature(step).bind(*arguments, **options).arguments))
+        return step(*arguments, **options)
 
-    for step in ("scan", "logit_grads"):
-        monkeypatch.setattr(torch_backend, step, counting(getattr(torch_backend, step), scanned))
-    multiply = counting(torch_backend.multiply_into, lambda o, a, b: a.numel() * b.shape[1])
-    monkeypatch.setattr(torch_backend, "multiply_into", multiply)
+    sizes = {
+        "scan": lambda head, rows, **others: head.weight.numel() * rows.n,
+        "logit_grads": lambda head, rows, **others: head.weight.numel() * rows.n,
+        "multiply_into": lambda a, b, **others: a.numel() * b.shape[1],
+    }
+    monkeypatch.setattr(backends, "load", counted)
     return lambda weight, labels: sum(counts) / weight.numel() / int((labels != -100).sum())
 
 
@@ -55,12 +67,76 @@ def test_a_dpo_step_is_at_the_matmul_floor(multiplied, trains, matmuls):
     assert multiplied(weight, labels) == matmuls
 
 
-@pytest.mark.parametrize(("differentiated", "matmuls"), [(False, 3), (True, 3)])
-def test_a_logged_entropy_forces_no_recomputation(multiplied, differentiated, matmuls):
+@pytest.mark.parametrize(
+    ("frozen", "differentiated", "options", "matmuls"),
+    [
+        (False, False, {}, 3),
+        (False, True, {}, 3),
+        (False, True, {"softcap": 30.0}, 4),
+        (True, False, {"workspace_mib": 0.01}, 2),
+        (True, True, {"entropy_grad": True}, 2),
+        (True, True, {"entropy_grad": True, "workspace_mib": 0.01}, 3),
+        (True, True, {"entropy_grad": True, "softcap": 30.0}, 3),
+        (True, True, {}, 4),
+    ],
+)
+def test_what_the_entropy_costs(multiplied, frozen, differentiated, options, matmuls):
     hidden, weight, labels = problem(16)
-    stats = fastpref.token_stats(hidden, weight, labels)
+    stats = fastpref.token_stats(hidden, weight.requires_grad_(not frozen), labels, **options)
     (stats.logprobs + stats.entropy if differentiated else stats.logprobs).sum().backward()
     assert multiplied(weight, labels) == matmuls
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_rlpr_with_its_bonus_is_at_the_floor(multiplied, backend, device, frozen):
+    hidden, weight, labels = problem(8, 8, vocabulary=512, dtype=torch.bfloat16, device=device)
+    old, advantages = torch.full((8, 8), -9.0, device=device), torch.randn(8, device=device)
+    options = {"workspace_mib": 0.017, "backend": backend}
+    out = fastpref.linear_rlpr_loss(hidden, weight.requires_grad_(not frozen), labels, old, advantages, **options)
+    (out.loss / 3).backward()
+    assert multiplied(weight, labels) == 3 - frozen
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "units", "matmuls"),
+    [
+        (lambda x: x.mean(1).exp().mean(), None, 3),
+        (lambda x: torch.sub(*x.mean(1).chunk(2)).sigmoid().mean(), torch.arange(8)[:, None] % 4, 3),
+        (lambda x: torch.sub(*x.mean(1).chunk(2)).sigmoid().mean(), None, 4),
+        (lambda x: x.std(), None, 4),
+    ],
+)
+@pytest.mark.parametrize("scale", [1, -0.3, 65536])
+def test_a_users_loss_is_at_the_floor_unless_it_couples_its_units(multiplied, loss_fn, units, matmuls, scale):
+    hidden, weight, labels = problem(8, 16, vocabulary=1024)
+    (fastpref.linear_loss(hidden, weight, labels, loss_fn, units=units, workspace_mib=0.14).loss * scale).backward()
+    assert multiplied(weight, labels) == matmuls
+
+
+@pytest.mark.parametrize("loss_type", [name for name in FORMULAS if not reads([name], "batch")])
+def test_every_dpo_loss_that_claims_separate_pairs_has_them(multiplied, loss_type):
+    hidden, weight, labels = problem(8, 16, vocabulary=1024)
+    options = {"loss_type": loss_type, "label_smoothing": 0.1 if loss_type == "exo_pair" else 0}
+    fastpref.linear_dpo_loss(hidden, weight, labels, reference_free=True, workspace_mib=0.14, **options).loss.backward()
+    assert multiplied(weight, labels) <= 3
+
+
+def test_a_loss_that_wrongly_claims_them_is_still_right(monkeypatch, groups):
+    monkeypatch.setitem(FORMULAS, "aot", FORMULAS["aot"]._replace(reads=("reference",)))
+    hidden, weight, labels = problem(8, 16, vocabulary=1024)
+    ref = reference.sequence_logprobs(hidden, weight, labels).detach() + 5 * torch.randn(8)
+    loss = fastpref.linear_dpo_loss(hidden, weight, labels, ref_logps=ref, loss_type="aot", workspace_mib=0.14).loss
+    logps = reference.sequence_logprobs(hidden.double(), weight.double(), labels)
+    expected = fastpref.dpo_loss(*logps.chunk(2), *ref.chunk(2), loss_type="aot").loss
+    assert groups == [4]
+    assert_gradient(*(torch.autograd.grad(each, weight)[0] for each in (loss, expected)))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_32_ids_cost_the_matmuls_of_one_label(multiplied, frozen):
+    hidden, weight, labels = problem(16)
+    fastpref.gather_logprobs(hidden, weight.requires_grad_(not frozen), torch.randint(300, (16, 32))).sum().backward()
+    assert multiplied(weight, labels) == 3 - frozen
 
 
 @pytest.mark.parametrize("workspace_mib", [0.1, 640])
@@ -119,15 +195,22 @@ def test_the_single_pass_takes_any_upstream_gradient(backend, device, groups):
             assert_gradient(grad, true_grad)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["auto", "torch"])
+@pytest.mark.parametrize("method", ["dpo", "rlpr"])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("tokens", [64, 640])
-def test_memory_is_the_workspace_and_what_is_per_token(device, frozen, tokens):
+def test_memory_is_the_workspace_and_what_is_per_token(device, name, method, frozen, tokens):
     """A frozen head has no V × H buffer, and a trainable one has only its gradient: that alone is 8 MiB."""
     hidden, weight, labels = problem(8, tokens // 8, depth=64, vocabulary=32_768, device=device)
     weight.requires_grad_(not frozen)
 
     def step():
-        fastpref.linear_dpo_loss(hidden, weight, labels, ref_hidden=hidden, workspace_mib=4).loss.backward()
+        inputs, options = (hidden, weight, labels), {"workspace_mib": 4, "backend": name}
+        if method == "dpo":
+            fastpref.linear_dpo_loss(*inputs, ref_hidden=hidden, **options).loss.backward()
+        else:
+            fastpref.linear_rlpr_loss(*inputs, labels * 0 - 12.0, hidden.detach()[:, 0, 0], **options).loss.backward()
 
     step()
     hidden.grad = weight.grad = None
@@ -135,6 +218,7 @@ def test_memory_is_the_workspace_and_what_is_per_token(device, frozen, tokens):
     assert peak <= 4 * MIB + 5 * hidden.nbytes
 
 
+@pytest.mark.slow
 def test_3_gib_of_logits_grow_the_process_by_less_than_384_mib():
     script = """
 import resource, sys, torch, fastpref

@@ -71,4 +71,6 @@ def residual(grad: Tensor | None, guess: Tensor | None, scale: Tensor | float | 
     if grad is None:
         return -guess
     size, left = guess.abs(), grad - guess
-    return left.masked_fill_(left.abs() <= (size + size.mean()) * (_ROUNDING * torch.finfo(size.dtype).eps), 0)
+    return left.masked_fill_(
+        left.abs() < (size + size.nan_to_num(0, 0).mean()) * _ROUNDING * torch.finfo(size.dtype).eps, 0
+    )

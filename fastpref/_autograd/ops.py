@@ -127,7 +127,7 @@ def logprobs_backward(
 def _scored(labels: Tensor, positions: Tensor | None, weight: Tensor, call: Settings) -> np.ndarray:
     if positions is None:
         return scored_positions(labels.cpu(), call.ignore_index, weight.shape[0])
-    return positions.numpy()
+    return positions.cpu().numpy()  # a hook on saved tensors may have moved them
 
 
 def _saved_size(hidden: Tensor, weight: Tensor, room: int, call: Settings) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,11 +49,3 @@ def choose(inputs: Inputs, *, entropy_grad: bool, units: Units | None = None) ->
     workspace = inputs.settings.workspace
     groups = plan_groups(active, units.of(active), inputs.vocab_size, hidden.dtype, workspace, frozen=not trains_head)
     return Plan("cached") if groups is None else Plan("single_pass", groups)
-
-
-def logprobs_of(inputs: Inputs) -> Any:  # TEMPORARY: until hf imports it from _api.scores
-    return __import__("fastpref._api.scores", fromlist=["_"]).logprobs_of(inputs)
-
-
-def stats_of(inputs: Inputs) -> Any:  # TEMPORARY
-    return __import__("fastpref._api.scores", fromlist=["_"]).stats_of(inputs)

@@ -14,7 +14,6 @@ from torch.autograd.function import once_differentiable
 from fastpref._autograd import gathered
 from fastpref._autograd.inputs import Inputs, Settings, Shard
 from fastpref._autograd.schedule import log
-from fastpref._common.dtensor import is_distributed as is_distributed  # TEMPORARY
 from fastpref._engine import sparse
 from fastpref._engine.backends.protocol import Backend
 from fastpref._engine.batch import ScoredBatch

@@ -104,12 +104,16 @@ def logit_grads(
 def exp_to_grads(head: Head, state: Tensor, terms: Tensor, stored: Tensor, out: Tensor) -> None:
     fields, rounding = SoftmaxState.of(state), torch.finfo(stored.dtype).eps / 2
     tops = ((fields.row_max - fields.shift) * head.out_scale).clamp_(min=MASKED)[:, None]
-    most = 2**17 if stored.device.type == "cpu" else 2**21
-    for block in cut(stored.shape[0], max(most // stored.shape[1], 1)):
-        e, top, (a, b, c) = stored[block].to(terms.dtype), tops[block], terms[block].split(1, 1)
-        x = e.clamp(min=torch.finfo(e.dtype).tiny).log_()
-        torch.where(x > top - rounding, top, x, out=x)
-        out[block] = torch.where(e < 0, c, x.mul_(b / head.out_scale).add_(a).mul_(e), out=x)
+    # The wide blocks take a 32nd of the memory that holds e, which is a backend's share of the workspace.
+    elements = stored.untyped_storage().nbytes() // (32 * _BLOCKS_ALIVE * terms.dtype.itemsize)
+    elements = max(min(elements, 2**17) if stored.is_cpu else elements, 2**13)
+    for block in cut(stored.shape[0], max(elements // stored.shape[1], 1)):
+        top, (a, b, c) = tops[block], terms[block].split(1, 1)
+        for columns in cut(stored.shape[1], elements):
+            e = stored[block, columns].to(terms.dtype)
+            x = e.clamp(min=torch.finfo(e.dtype).tiny).log_()
+            torch.where(x > top - rounding, top, x, out=x)
+            out[block, columns] = torch.where(e < 0, c, x.mul_(b / head.out_scale).add_(a).mul_(e), out=x)
 
 
 def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
@@ -163,6 +167,6 @@ def _put_at_labels(block: Tensor, head: Head, rows: Rows, values: Tensor) -> Non
 def _blocks(head: Head, rows: Rows, scratch_bytes: int) -> tuple[list[slice], list[slice]]:
     """A CPU wants blocks that stay in its cache, and a GPU wants few launches."""
     most = 2**20 if rows.hidden.device.type == "cpu" else 2**25
-    elements = max(min(scratch_bytes // (_BLOCKS_ALIVE * wide(rows.hidden.dtype).itemsize), most), 2**14)
+    elements = max(min(scratch_bytes // (_BLOCKS_ALIVE * wide(rows.hidden.dtype).itemsize), most), 2**13)
     row_blocks = cut_evenly(rows.n, math.isqrt(elements))
     return row_blocks, cut(head.vocab_size, elements // row_blocks[0].stop)

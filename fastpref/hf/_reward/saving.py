@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastpref._autograd.vocab_parallel import is_distributed
+from fastpref._common.dtensor import is_distributed
 from fastpref.hf._reward.adapters import AdapterSettings, has_adapters, write_adapter
 from fastpref.hf._reward.decoder import State, main_dtype, restore_dtypes, strictly
 from fastpref.hf._reward.files import WEIGHTS, Location, plain_name, replacing
