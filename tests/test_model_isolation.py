@@ -272,7 +272,8 @@ def test_other_models_still_compile_whole_and_export():
     assert torch.equal(compiled(IDS, use_cache=False).logits, model(IDS).logits)
     assert not torch.equal(compiled.train()(IDS, use_cache=False).logits, model.eval()(IDS).logits)
     layers = torch.nn.Sequential(torch.nn.Embedding(V, 4), torch.nn.Linear(4, 4), torch.nn.Dropout()).eval()
-    for convert in (torch.fx.symbolic_trace, lambda x: torch.export.export(x, (IDS,)).module()):
+    script = getattr(torch.jit, "script", torch.fx.symbolic_trace)  # which later releases have removed
+    for convert in (script, torch.fx.symbolic_trace, lambda x: torch.export.export(x, (IDS,)).module()):
         assert torch.equal(convert(layers)(IDS), layers(IDS))
 
 
