@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import linecache
 import pickle
 import sys
 import threading
@@ -96,6 +97,7 @@ def test_evaluation_is_for_one_thread():
     assert torch.equal(ours, expected)
     assert not torch.equal(theirs, expected)
     assert all(module.training for module in model.modules())
+    assert "training" not in vars(torch.nn.Dropout)
 
 
 @pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "wrapper"])
@@ -117,8 +119,9 @@ def test_an_interrupt_at_any_line_of_ours(how):
 
     def trace(frame, event, argument):
         place = frame.f_code.co_filename, frame.f_lineno
-        if "_model" not in place[0].split("fastpref/hf/")[-1].split("/"):
-            return None
+        # A real interrupt cannot come between a `with` block's last line and the release of its lock.
+        if "fastpref/hf/_model" not in place[0] or linecache.getline(*place).strip().startswith("with _"):
+            return trace if "fastpref/hf/_model" in place[0] else None
         if event == "line" and place not in visited:
             visited.add(place)
             raise KeyboardInterrupt

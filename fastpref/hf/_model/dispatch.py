@@ -10,10 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F  # noqa: F401  TorchScript looks up the names in a wrapped forward's source here
+from torch import Tensor, nn  # noqa: F401
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from fastpref.hf._compat import PreTrainedConfig
+from fastpref.hf._model.attributes import with_descriptors
 from fastpref.hf._model.overrides import Function, Overrides, Result, current, kind_of, run_with, summary
 
 _ATTENTION = "fastpref_packed"
@@ -27,13 +29,12 @@ def overriding(overrides: Overrides, function: Callable[[], Result]) -> Result:
         _install(type(module), "__call__", _method_dispatcher)
     for module in overrides.forwards:
         _install(type(module), "forward", _method_dispatcher)
-        if "_old_forward" in vars(module):  # Accelerate's wrapper holds the method from before it had a dispatcher
+        if hasattr(module, "_hf_hook") and has_own_forward(module):  # Accelerate kept the method from before that
             vars(module)["_old_forward"] = type(module).forward.__get__(module)
-    for module, name in overrides.attributes:
-        _install(type(module), name, _Attribute)
     if overrides.attention:
         _install(PreTrainedConfig, "_attn_implementation", _attention_dispatcher)
-    return run_with(overrides, function)
+    run = functools.partial(run_with, overrides, function)
+    return with_descriptors(overrides.attributes, run) if overrides.attributes else run()
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -91,32 +92,6 @@ def _method_dispatcher(cls: Any, name: str) -> Function:
 def _eagerly(function: Function, *args: Any) -> Any:
     """Between two compiled graphs, Python's frames are offered to the compiler one by one. Ours are not for it."""
     return function(*args)
-
-
-class _Attribute:
-    """An attribute that stays in the instance's `__dict__`, and that the current overrides may shadow."""
-
-    def __init__(self, cls: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, module: nn.Module | None, cls: type | None = None) -> Any:
-        if module is None:
-            return self
-        if torch.compiler.is_compiling() and self.name not in summary.attributes:
-            return module.__dict__[self.name]
-        return _eagerly(self._read, module)
-
-    def _read(self, module: nn.Module) -> Any:
-        try:
-            return current().attributes.get((module, self.name), vars(module)[self.name])
-        except KeyError:
-            raise AttributeError(self.name) from None
-
-    def __set__(self, module: nn.Module, value: Any) -> None:
-        module.__dict__[self.name] = value
-
-    def __delete__(self, module: nn.Module) -> None:
-        del module.__dict__[self.name]
 
 
 def _attention_dispatcher(cls: Any, name: str) -> property:

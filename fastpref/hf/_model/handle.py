@@ -86,11 +86,11 @@ class ModelHandle(NamedTuple):
         attributes: Mapping[tuple[nn.Module, str], Any] | None = None,
         attention: tuple[Function, Function] | None = None,
     ) -> "ModelHandle":
-        """A handle whose passes, and their recomputation in backward, differ from the model's own.
+        """A handle whose passes differ from the model's own. `calls` and `attention` also hold in a recomputation.
 
         Args:
             calls: For a submodule, `replacement(call, *args, **kwargs)`, where `call` runs it with its hooks.
-            attributes: For a submodule and the name of a plain attribute, the value that the pass reads.
+            attributes: For a submodule and the name of a plain attribute, the value that the forward pass reads.
             attention: Functions as for Transformers' `AttentionInterface` and `AttentionMaskInterface`.
         """
         named = None if attention is None else Attention(*attention, frozenset(map(id, self.configs())))
@@ -106,11 +106,16 @@ class ModelHandle(NamedTuple):
         """`function()`, in which this thread runs the model without gradients and as in evaluation mode."""
         # In evaluation mode bitsandbytes repacks its weights for good, into a form that passes no gradient.
         modes = {module: type(module).__module__.startswith("bitsandbytes") for module in self.modules()}
-        changed = {
+        changed: dict[tuple[nn.Module, str], Any] = {
             (module, "training"): mode
             for module, mode in modes.items()
             if vars(module).get("training", mode) != mode and not runs_forward_of(module, nn.Linear)
         }
+        for module in modes if changed else ():  # a compiled layer has the mode built in
+            if module._compiled_call_impl is not None:
+                changed[module, "_compiled_call_impl"] = None
+            if "_orig_mod" in module._modules:
+                changed[module, "forward"] = module._orig_mod
         return overriding(Overrides(attributes=changed), torch.no_grad()(function))
 
     def trial(self, function: Callable[[], Result]) -> Result:

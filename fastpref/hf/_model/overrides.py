@@ -8,7 +8,7 @@ the overrides are found on the autograd node that is being executed.
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -34,7 +34,7 @@ class Overrides:
 
     calls: Mapping[nn.Module, Function] = field(default_factory=dict)  # around the module's hooks
     forwards: Mapping[nn.Module, Function] = field(default_factory=dict)  # inside them, and never recomputed
-    attributes: Mapping[tuple[nn.Module, str], Any] = field(default_factory=dict)
+    attributes: Mapping[tuple[nn.Module, str], Any] = field(default_factory=dict)  # in forward only
     attention: Attention | None = None
 
     def __or__(self, other: "Overrides") -> "Overrides":
@@ -54,7 +54,6 @@ class _Summary(threading.local):
 
     def describe(self, overrides: Overrides) -> None:
         self.kinds = tuple(sorted({kind_of(module) for module in (*overrides.calls, *overrides.forwards)}))
-        self.attributes = tuple(sorted({name for _, name in overrides.attributes}))
         self.attention = bool(overrides.attention)
 
 
@@ -78,9 +77,9 @@ def run_with(overrides: Overrides, function: Callable[[], Result]) -> Result:
     """`function()`, with `overrides` on top of the present ones. It must return the tensors that backward starts at."""
     inner, first_node = _CURRENT.get() | overrides, torch.autograd._get_sequence_nr()
     result = run_with_only(inner, function)
-    if overrides.calls or overrides.attributes or overrides.attention:
+    if overrides.calls or overrides.attention:
         # The head's replacement holds the pass's outputs, so on a node it would be a cycle that is never collected.
-        _mark_nodes(result, first_node, replace(inner, forwards={}))
+        _mark_nodes(result, first_node, Overrides(calls=inner.calls, attention=inner.attention))
     return result
 
 
