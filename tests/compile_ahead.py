@@ -38,6 +38,7 @@ EVERY_CASE = [Case(*case) for case in itertools.product(("bfloat16", "float16", 
 SAMPLE = [
     Case("bfloat16", True, ()),
     Case("bfloat16", False, ("bias", "ragged")),
+    Case("bfloat16", True, ("stats", "ragged")),  # RLPR on Qwen's head, which spills the most on sm_90
     Case("float16", True, OPTIONS),
     Case("float32", True, ("stats",)),
 ]

@@ -107,7 +107,10 @@ def _matmul_estimate(job: jobs.Job, work: Work, batch: Batch) -> float:
     """Seconds that the job would spend in PyTorch's matmuls, from an uncompiled run on the first rows of the head."""
     columns = -(-work.vocab_size // _TRIAL_SHARE)
     with torch.compiler.set_stance("force_eager"):
-        return measure.matmul_seconds(partial(jobs.run, job, batch.narrowed(columns))) * work.vocab_size / columns
+        call = partial(jobs.run, job, batch.narrowed(columns))
+        if (seconds := measure.matmul_seconds(call)) < 0.3:  # a first call's set-up could be most of so short a time
+            seconds = min(seconds, measure.matmul_seconds(call))
+    return seconds * work.vocab_size / columns
 
 
 def _attempt(row: Row, job: jobs.Job, batch: Batch, truth: jobs.Answer, *, warm_up: bool) -> Entry:
