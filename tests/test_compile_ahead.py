@@ -17,7 +17,7 @@ LIMITS = {
     "sm_80": Limits(163, 64),
     "sm_89": Limits(99, 64),
     "sm_90": Limits(227, 192),
-    "sm_100": Limits(227, 128),
+    "sm_100": Limits(227, 192),
     "gfx942": Limits(64, 64),
 }
 MATMULS = {"_label_logits", "_scan", "_logit_grads"}

@@ -139,6 +139,21 @@ def test_at_most_one_wait_a_call(backend, workspace_mib, frozen):
         assert waits(lambda loss=call(): loss.backward(retain_graph=True)) <= 1  # noqa: B008
 
 
+@pytest.mark.parametrize("workspace_mib", [1, 640])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_at_most_one_wait_a_call_with_ids_or_any_loss(workspace_mib, frozen):
+    hidden, weight, labels = problem(8, 64, vocabulary=4096, dtype=torch.bfloat16, device=CUDA, ignored=0.3)
+    inputs, options = (hidden, weight.requires_grad_(not frozen)), {"workspace_mib": workspace_mib, "backend": "triton"}
+    ids = (labels[..., None] + torch.arange(4, device=CUDA)) % 4096
+    for call in (
+        lambda: fastpref.gather_logprobs(*inputs, ids, **options).sum(),
+        lambda: fastpref.token_logprobs(*inputs, labels, support=ids, **options).sum(),
+        lambda: fastpref.linear_loss(*inputs, labels, lambda logprobs: logprobs.mean(1).exp().sum(), **options).loss,
+    ):
+        assert waits(call) == 1
+        assert waits(lambda loss=call(): loss.backward(retain_graph=True)) <= 1  # noqa: B008
+
+
 def test_200_token_counts_compile_a_bounded_number_of_kernels(monkeypatch):
     import triton
 
