@@ -28,7 +28,7 @@ if [ "$rehearse" ]; then
   export CUDA_VISIBLE_DEVICES=""
   patience=10 workers=$cores
   small_heads="--head small --vocab 512 --tokens 16 --dtype float32 --rounds 1"
-  small_step="--pairs 2 --rounds 1"
+  small_step="--lengths equal --layers 1 --pairs 1 --rounds 1"
 else
   # A test at a real head's size takes up to 13 GiB, which bounds how many run at once.
   workers=$(python -c 'import os, sys, torch
