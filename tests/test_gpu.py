@@ -141,16 +141,17 @@ def test_at_most_one_wait_a_call(backend, workspace_mib, frozen):
 
 @pytest.mark.parametrize("workspace_mib", [1, 640])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_at_most_one_wait_a_call_with_ids_or_any_loss(workspace_mib, frozen):
+def test_the_waits_of_ids_and_of_any_loss(workspace_mib, frozen):
+    """Checking ids takes one more wait, and so does checking a user's loss for each of the single pass's 4 groups."""
     hidden, weight, labels = problem(8, 64, vocabulary=4096, dtype=torch.bfloat16, device=CUDA, ignored=0.3)
     inputs, options = (hidden, weight.requires_grad_(not frozen)), {"workspace_mib": workspace_mib, "backend": "triton"}
-    ids = (labels[..., None] + torch.arange(4, device=CUDA)) % 4096
-    for call in (
-        lambda: fastpref.gather_logprobs(*inputs, ids, **options).sum(),
-        lambda: fastpref.token_logprobs(*inputs, labels, support=ids, **options).sum(),
-        lambda: fastpref.linear_loss(*inputs, labels, lambda logprobs: logprobs.mean(1).exp().sum(), **options).loss,
+    ids, groups = (labels[..., None] + torch.arange(4, device=CUDA)) % 4096, 4 * (workspace_mib == 1 and not frozen)
+    for most, call in (
+        (2, lambda: fastpref.gather_logprobs(*inputs, ids, **options).sum()),
+        (1, lambda: fastpref.token_logprobs(*inputs, labels, support=ids, **options).sum()),
+        (1 + groups, lambda: fastpref.linear_loss(*inputs, labels, lambda x: x.mean(1).exp().sum(), **options).loss),
     ):
-        assert waits(call) == 1
+        assert waits(call) <= most
         assert waits(lambda loss=call(): loss.backward(retain_graph=True)) <= 1  # noqa: B008
 
 
