@@ -124,10 +124,10 @@ def test_torch_compile_keeps_its_graphs_from_step_to_step(tmp_path, pack):
     frames, trainer = [], fastpref.trl.patch(build("DPO", tmp_path, **saving, **compiling), pack=pack)
     trainer.add_callback(Count())
     assert_same_logs(logs_of(trainer), stock, steps=8)
-    assert counters["stats"]["calls_captured"] > 50  # the layers were compiled
+    assert counters["stats"]["calls_captured"] > 50  # the model was compiled, and not passed over
     assert frames[2:] == [frames[1]] * 6
     assert not any("recompile" in reason.lower() for reason in counters["unimplemented"])
 
-    resumed = fastpref.trl.patch(build("DPO", tmp_path, **saving, **compiling), pack=pack)
-    resumed.train(str(tmp_path / "run" / "checkpoint-4"))
-    assert resumed.state.log_history[7]["loss"] == pytest.approx(stock[7]["loss"], abs=1e-4)
+    again = fastpref.trl.patch(build("DPO", tmp_path, **saving, **compiling), pack=pack)
+    resumed = logs_of(again, str(tmp_path / "run" / "checkpoint-4"))
+    assert [entry["loss"] for entry in resumed[:8]] == pytest.approx([entry["loss"] for entry in stock[:8]], abs=1e-4)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -39,7 +40,11 @@ def answer_flag(core: Any, flag: str, answer: Callable[[Call], Any], accelerator
     @torch.compiler.disable  # an answer plans on the host, differently for each batch, and compiles only the model
     def eagerly(self: Any, inputs: dict[str, Any], compiling: bool) -> Any:
         given = {name: value for name, value in inputs.items() if value is not None}
-        return answer(Call(self, MethodType(own_forward, self), given, compiler if compiling else lambda same: same))
+        call = Call(self, MethodType(own_forward, self), given, compiler if compiling else lambda same: same)
+        # Transformers' layers share decorators, so between graph breaks one frame is compiled for each kind of layer.
+        limit = max(torch._dynamo.config.recompile_limit, 32)
+        with torch._dynamo.config.patch(recompile_limit=limit) if compiling else nullcontext():
+            return answer(call)
 
     @functools.wraps(type(core).forward)  # generation checks its keywords against the signature
     def forward(self: Any, *arguments: Any, **inputs: Any) -> Any:
