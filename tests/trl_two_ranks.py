@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 from accelerate import DistributedType
@@ -12,7 +13,7 @@ from accelerate.state import AcceleratorState, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fastpref
-from tests.trainers import assert_same_logs, build, logs_of
+from tests.trainers import ROWS, assert_same_logs, build, logs_of
 
 ZERO_3 = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
@@ -68,10 +69,14 @@ def main(strategy, folder):
         counts = {name: stock[step][name] for name in stock[step] if name.endswith("num_tokens")}  # TRL restarts it
         assert resumed[step] | counts == pytest.approx(stock[step], rel=2e-4, abs=2e-5)
 
+    if torch.distributed.get_rank() == 0:  # ranks share what TRL precomputes through the data set's folder
+        datasets.Dataset.from_list(ROWS).save_to_disk(folder / "rows")
+    torch.distributed.barrier()
+    precomputing = {"precompute_ref_log_probs": True, "rows": datasets.load_from_disk(folder / "rows")}
     others = {
         "ddp": [("GRPO", {}), ("Reward", {})],
-        "fsdp2": [("DPO", {"precompute_ref_log_probs": True}), ("Reward", {})],
-        "zero3": [("DPO", {"precompute_ref_log_probs": True})],
+        "fsdp2": [("DPO", precomputing), ("Reward", {})],
+        "zero3": [("DPO", precomputing)],
     }
     for kind, settings in others[strategy]:
         stock = logs_of(trainer(f"stock {kind}", kind, **settings))

@@ -57,5 +57,6 @@ class PlainLoop:
                 for x, y in zip(logits, targets, strict=True)
             ]
             return torch.stack(rows).chunk(2)
-        how = {"pack": self._contender != "fastpref head", "share": self._contender == "fastpref packed"}
-        return score_padded(ModelHandle.of(model), inputs, labels, stats=False, **how).values[0].sum(1).chunk(2)
+        pack, share = self._contender != "fastpref head", self._contender == "fastpref packed"
+        scored = score_padded(ModelHandle.of(model), inputs, labels, stats=False, pack=pack, share=share)
+        return scored.values[0].sum(1).chunk(2)

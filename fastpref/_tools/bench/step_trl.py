@@ -88,8 +88,8 @@ class TrainerLoop:
 
     def _build(self, folder: str) -> Any:
         work = self._work
-        settings = {"bf16": work.dtype == "bfloat16", "use_cpu": self._device.type == "cpu", "learning_rate": 0.0}
-        settings |= {"max_steps": 1, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+        settings: dict[str, Any] = {"bf16": work.dtype == "bfloat16", "use_cpu": self._device.type == "cpu"}
+        settings |= {"learning_rate": 0.0, "max_steps": 1, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
         rows = datasets.Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}] * work.pairs)
         common = {
             "model": random_model(work, self._device),
