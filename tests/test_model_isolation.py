@@ -103,11 +103,11 @@ def test_evaluation_is_for_one_thread():
 @pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "wrapper"])
 def test_recomputation_on_another_thread_beside_a_plain_pass(how):
     model = tiny()
-    (own_pair_logprobs(model).sum() + model(IDS).logits.mean()).backward()
+    (own_pair_logprobs(model).sum() + model(IDS, use_cache=False).logits.mean()).backward()
     expected = gradient(model)
     model.zero_grad()
     checkpointed(model, how)
-    on_another_thread((packed(model).sum() + model(IDS).logits.mean()).backward)
+    on_another_thread((packed(model).sum() + model(IDS, use_cache=False).logits.mean()).backward)
     assert_gradient(gradient(model), expected)
 
 

@@ -30,6 +30,8 @@ from tests.models import (
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16(family, device):
+    if family in ("mamba", "recurrent_gemma") and transformers.__version__.startswith("4."):
+        pytest.skip("in Transformers 4, the one downloads kernels and the other keeps a graph between passes")
     assert_passed(check_head(tiny(family, torch.bfloat16, device))[0])
 
 
@@ -39,6 +41,7 @@ def test_vision_language_model(dtype):
     assert_passed(check_head(model, **inputs)[0])
 
 
+@pytest.mark.slow
 def test_the_kernels_run_inside_a_model(backend, device):
     assert_passed(check_head(tiny("gemma2", device=device), backend)[0])
 
@@ -54,11 +57,15 @@ def test_statistics_and_temperature():
     assert stats.aux_loss is None
 
 
+def router_of(model):
+    return next(weight for name, weight in model.named_parameters() if name.endswith(".gate.weight"))
+
+
 def test_the_auxiliary_loss_survives():
     model = tiny("mixtral", output_router_logits=True, num_experts_per_tok=2)
     ours, own = hf.model_stats(model, IDS, IDS).aux_loss, model(IDS).aux_loss
     assert_values(ours, own)
-    assert_gradient(*(torch.autograd.grad(x, model.model.layers[0].mlp.gate.weight)[0] for x in (ours, own)))
+    assert_gradient(*(torch.autograd.grad(x, router_of(model))[0] for x in (ours, own)))
     with pytest.warns(UserWarning, match="auxiliary loss"):
         hf.model_logprobs(model, IDS, IDS)
 
@@ -75,7 +82,7 @@ def test_every_mixture_of_experts_gives_its_auxiliary_loss(family, pack):
     expected, options = load_balancing_loss_func(routers, 4, 2, mask), {"pack": pack, "output_router_logits": True}
     found = hf.model_stats(model, ids, ids, mask, **options).aux_loss
     assert_values(found, expected)
-    assert_gradient(*(torch.autograd.grad(x, model.model.layers[-1].mlp.gate.weight)[0] for x in (found, expected)))
+    assert_gradient(*(torch.autograd.grad(x, router_of(model))[0] for x in (found, expected)))
     assert_values(hf.model_loss(model, ids, ids, torch.sum, mask, **options).aux_loss, expected)
 
 
