@@ -8,8 +8,8 @@ import transformers
 from torch import Tensor
 
 from fastpref import hf
-from fastpref._tools.verify.accuracy import Finding, compare_gradients, compare_values
 from fastpref._engine.backends import BackendName
+from fastpref._tools.verify.accuracy import Finding, compare_gradients, compare_values
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.transform import transform_of
 from fastpref.hf._packing.sharing import describe
