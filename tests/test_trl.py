@@ -4,12 +4,14 @@ import copy
 import pickle
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
 import trl
 
 import fastpref
+from tests.models import COMMON, tiny
 from tests.trainers import FUSED_HEAD, assert_same_logs, build, logs_of
 
 pytestmark = pytest.mark.slow
@@ -239,3 +241,36 @@ def test_a_release_is_judged_by_what_it_offers(tmp_path, monkeypatch):
 def test_options_that_need_logits_are_refused_by_name(tmp_path, kind, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         fastpref.trl.patch(build(kind, tmp_path, **settings))
+
+
+@pytest.mark.skipif(not FUSED_HEAD, reason="the stock trainer of TRL 1.14 has no auxiliary loss for this family")
+def test_an_auxiliary_loss_that_the_model_itself_does_not_compute(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "head_dim": 8}
+    changes = {"vocab_size": 258, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
+    config = transformers.AutoConfig.for_model("glm4_moe", **COMMON | experts | changes)
+    if not hasattr(config, "output_router_logits"):
+        pytest.skip("this release of Transformers returns no router logits for this family")
+    model = transformers.AutoModelForCausalLM.from_config(config)
+
+    def trainer():
+        return build("DPO", tmp_path, models=(copy.deepcopy(model), copy.deepcopy(model)), router_aux_loss_coef=0.01)
+
+    stock = logs_of(trainer())
+    assert stock[0]["aux_loss"] > 1
+    for pack in (False, True):
+        assert_same_logs(logs_of(fastpref.trl.patch(trainer(), pack=pack)), copy.deepcopy(stock))
+
+
+@pytest.mark.parametrize("kind", ["DPO", "SFT"] if FUSED_HEAD else ["SFT"])
+def test_virtual_tokens(tmp_path, kind):
+    def trainer():
+        tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        return build(kind, tmp_path, models=(peft.get_peft_model(tiny(vocab_size=258), tuning), None))
+
+    def seeded(prepare):
+        torch.manual_seed(0)
+        return logs_of(prepare(trainer()))
+
+    assert_same_logs(seeded(fastpref.trl.patch), seeded(lambda stock: stock))
+    with pytest.raises(ValueError, match="virtual tokens"):
+        fastpref.trl.patch(trainer(), pack=True)

@@ -8,8 +8,7 @@ from tests.helpers import ROOT, torchrun
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "zero3"])
-def test_a_whole_training(tmp_path, strategy):
-    if strategy == "zero3" and importlib.util.find_spec("deepspeed") is None:
-        pytest.skip("needs DeepSpeed")
-    torchrun(ROOT / "tests" / "trl_two_ranks.py", strategy, tmp_path, DS_ACCELERATOR="cpu")
+def test_whole_trainings(tmp_path):
+    strategies = ["ddp", "fsdp2", *(["zero3"] if importlib.util.find_spec("deepspeed") else [])]
+    done = torchrun(ROOT / "tests" / "trl_two_ranks.py", tmp_path, *strategies, DS_ACCELERATOR="cpu")
+    assert done.stdout.count("passed") == 2 * len(strategies)

@@ -58,6 +58,15 @@ def test_training_from_the_data_set_s_columns(tmp_path, scored):
     assert_same_logs(logs_of(trainer), logs_of(build("DPO", tmp_path)))
 
 
+def test_a_stream_of_scored_rows(tmp_path, scored):
+    def stream(rows):
+        return build("DPO", tmp_path, rows=datasets.Dataset.from_list(rows).to_iterable_dataset())
+
+    patched = fastpref.trl.patch(stream(scored))
+    assert patched.ref_model is None
+    assert_same_logs(logs_of(patched), logs_of(stream(ROWS)))
+
+
 def test_columns_that_cannot_be_right_are_refused(tmp_path, scored):
     def patch(rows, held_out=None, **settings):
         trainer = build("DPO", tmp_path, rows=datasets.Dataset.from_list(rows), **settings)

@@ -69,7 +69,8 @@ def build(
     elif models is None:
         model = transformers.AutoModelForCausalLM.from_pretrained(saved, **loading)
     else:
-        model, own["ref_model"] = models
+        model, reference = models
+        own |= {} if reference is None else {"ref_model": reference}
     if kind in ("GRPO", "RLOO"):
         defaults |= {"num_generations": 2, "max_completion_length": 6, "temperature": 0.7, "beta": 0.1}
         own["reward_funcs"] = reward(model)

@@ -1,9 +1,10 @@
-"""Whole trainings in two processes on a CPU: `torchrun --nproc-per-node 2 trl_two_ranks.py STRATEGY FOLDER`."""
+"""Whole trainings in two processes on a CPU: `torchrun --nproc-per-node 2 trl_two_ranks.py FOLDER STRATEGY...`."""
 
 import importlib
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
@@ -86,8 +87,11 @@ def main(strategy, folder):
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     let_accelerate_shard_on_a_cpu()
-    if sys.argv[1] == "zero3":  # gloo needs no help from an extension that takes minutes to compile
-        importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-    main(sys.argv[1], Path(sys.argv[2]))
+    for strategy in sys.argv[2:]:
+        if strategy == "zero3":  # gloo needs no help from an extension that takes minutes to compile
+            importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+        with mock.patch.dict(os.environ):  # Accelerate keeps its choice there
+            main(strategy, Path(sys.argv[1]) / strategy)
+        print("passed", strategy, flush=True)
     torch.distributed.barrier()
     os._exit(0)  # gloo's threads may abort while the interpreter shuts down

@@ -41,14 +41,16 @@ def keep_groups_together(trainer: Any) -> None:
 class _Regrouper:
     def __init__(self) -> None:
         self._window: _Window | None = None
-        self._global_step, self._micro_steps = -1, 0  # of that optimiser step, so far
+        self._state: Any = None  # each call of `train` makes a new one
+        self._global_step = self._micro_steps = 0  # an optimiser step, and its micro-batches so far
 
     def prepare_inputs(self, trainer: Any, prepare: Callable[..., Batch], rollouts: Any) -> Batch:
         inputs = prepare(rollouts)
         if not trainer.model.training:
             return inputs
-        if self._global_step != trainer.state.global_step:
-            self._global_step, self._micro_steps = trainer.state.global_step, 0
+        if self._state is not trainer.state or self._global_step != trainer.state.global_step:
+            self._state, self._global_step = trainer.state, trainer.state.global_step
+            self._window, self._micro_steps = None, 0
         left = trainer.current_gradient_accumulation_steps - self._micro_steps
         self._micro_steps += 1
         window = self._window
