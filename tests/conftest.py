@@ -35,7 +35,9 @@ def device(request):
     return "cuda" if torch.cuda.is_available() and not on_cpu_kernels else "cpu"
 
 
-@pytest.fixture(params=["triton", "torch", "cpu"])
+@pytest.fixture(
+    params=[pytest.param("triton", marks=[] if torch.cuda.is_available() else pytest.mark.slow), "torch", "cpu"]
+)
 def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton")

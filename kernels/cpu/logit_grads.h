@@ -11,7 +11,7 @@ struct GradientTerms {
 };
 
 inline void logit_grads(const Operands& operands, const GradientTerms* terms, Matrix out) {
-  for_each_logit_tile(operands, [&](const Tile& tile) {
+  for_each_logit_tile(operands, out, [&](const Tile& tile, int64_t) {
     const Vec scale(operands.out_scale * LOG2E);
     const bool has_softcap = operands.tanh_scale.has_value();
     float shifts[BLOCK_N] = {}, constants[BLOCK_N] = {}, slopes[BLOCK_N] = {};

@@ -38,10 +38,12 @@ struct Operands : Head {
   int64_t label_row(int64_t token) const { return labels[token] - start; }
 };
 
-// Calls `visit(tile)` for every tile of raw logits.
+// Calls `visit(tile, part)` for every tile of raw logits. `out` is the [tokens, vocabulary] matrix that it writes, if
+// any.
 template <class Visit>
-void for_each_logit_tile(const Operands& operands, const Visit& visit) {
-  for_each_tile(operands.weight, Panels(operands.hidden.transposed(), operands.paired), [&](const Tile& tile) {
+void for_each_logit_tile(const Operands& operands, Matrix out, const Visit& visit) {
+  const Matrix tokens = operands.hidden.transposed();
+  for_each_tile(operands.weight, tokens, operands.paired, out.transposed(), [&](const Tile& tile, int64_t part) {
     if (const Head head = operands; head.bias || head.tanh_scale) {  // a copy, which no store can alias
       for (int64_t i = 0; i < tile.rows; ++i) {
         for (int64_t j = i * BLOCK_N; j < (i + 1) * BLOCK_N; j += LANES) {
@@ -49,7 +51,7 @@ void for_each_logit_tile(const Operands& operands, const Visit& visit) {
         }
       }
     }
-    visit(tile);
+    visit(tile, part);
   });
 }
 
@@ -71,23 +73,24 @@ inline void store(const Tile& tile, Matrix out) {
 // not a dot product, so that it is rounded exactly as the scan rounds the others.
 inline void start_states(const Operands& operands) {
   static_assert(BLOCK_N <= BLOCK_M);
-  const Panels panels(operands.hidden.transposed(), operands.paired);
+  const SharedPanels shared(operands.hidden.transposed(), operands.paired);
+  const Panels& panels = shared.panels;
   const int64_t threads = std::min<int64_t>(at::get_num_threads(), panels.count);
-  const at::Tensor storage = StagedRows::allocate(panels, threads);
+  const at::Tensor staging = StagedRows::allocate(threads, panels.depth, operands.paired);
   in_parallel(threads, [&](int64_t thread) {
-    alignas(64) float values[BLOCK_M * BLOCK_N];
-    StagedRows staged(panels, storage, thread);
+    Multiplier multiplier(Matrix::of(staging, thread));
     for (int64_t panel = thread; panel < panels.count; panel += threads) {
-      const int64_t first = panel * BLOCK_N, count = std::min(BLOCK_N, panels.columns - first);
+      const int64_t first = panel * BLOCK_N, count = panels.columns(panel);
       for (int64_t j = 0; j < count; ++j) {
         const int64_t row = operands.label_row(first + j);
-        staged.load(operands.weight.row(operands.holds(row) ? row : 0), j);
+        multiplier.staged.load(operands.weight.row(operands.holds(row) ? row : 0), j);
       }
-      staged.multiply(panel, values);
+      multiplier.multiply(panels, panel, [](int64_t, int64_t) {});
       for (int64_t j = 0; j < count; ++j) {
         SoftmaxState& state = operands.states[first + j] = {};
         const int64_t row = operands.label_row(first + j);
-        if (operands.holds(row)) operands.raw_logit(Vec(values[j * BLOCK_N + j]), row).store(&state.label, 1);
+        if (operands.holds(row))
+          operands.raw_logit(Vec(multiplier.values[j * BLOCK_N + j]), row).store(&state.label, 1);
         state.shift = std::max(state.label, MASKED);
         state.row_max = MASKED;
       }

@@ -5,27 +5,60 @@
 
 namespace fastpref {
 
-// How many rows of b to pack at a time: as many as fit the scratch, beside each thread's rows of a, and stay in cache.
-inline int64_t slab_rows(Matrix b, bool paired, int64_t scratch_bytes) {
-  const int64_t itemsize = paired ? 2 : 4, row_bytes = (b.columns + at::get_num_threads() * BLOCK_M) * itemsize;
-  return std::clamp<int64_t>(scratch_bytes / row_bytes / 128 * 128, 128, 8 * BLOCK_K / itemsize);
+constexpr int64_t SLAB = 512;  // rows of b, which stay in L2 while the next ones arrive
+
+// Writes or adds a tile to its place in `out`, whose rows are contiguous.
+inline void put(const Tile tile, Matrix out, bool add) {
+  const Matrix target = out.block(tile.row, tile.column, tile.rows, tile.columns);
+  if (!add) return copy(tile.matrix(), target);
+  with_type(out.dtype, [=]<class T>(T) {
+    for (int64_t i = 0; i < tile.rows; ++i) accumulate(tile.values + i * BLOCK_N, target.at<T>(i, 0), tile.columns);
+  });
 }
 
-// `out = a @ b`, or `out += a @ b`. A 16-bit `out` must be rounded once, so it takes all of b in one slab.
-inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, bool paired, int64_t scratch_bytes) {
-  const int64_t slab = out.dtype == at::kFloat ? slab_rows(b, paired, scratch_bytes) : b.rows;
-  for (int64_t k = 0; k < a.columns; k += slab) {
-    const Panels panels(b.block(k, 0, slab, b.columns), paired);
-    for_each_tile(a.block(0, k, a.rows, slab), panels, [&](const Tile& tile) {
-      const Matrix target = out.block(tile.row, tile.column, tile.rows, tile.columns);
-      if (add || k > 0) {
-        alignas(64) float earlier[BLOCK_M * BLOCK_N];
-        copy_padded(target, Matrix::dense(earlier, at::kFloat, tile.rows, BLOCK_N, BLOCK_N));
-        for (int64_t i = 0; i < tile.rows * BLOCK_N; ++i) tile.values[i] += earlier[i];
-      }
-      copy(tile.matrix(), target);
-    });
+// The divisor of `threads` that leaves each one the squarest block of `out`, and so the least to copy.
+inline int64_t best_row_parts(Matrix out, int64_t threads) {
+  int64_t best = 1;
+  const auto cost = [&](int64_t parts) { return out.rows * (threads / parts) + out.columns * parts; };
+  for (int64_t parts = 2; parts <= threads; ++parts) {
+    if (threads % parts == 0 && cost(parts) < cost(best)) best = parts;
   }
+  return best;
+}
+
+// For a long sum, as over the vocabulary. Each thread owns a block of the float32 `out`, and packs its own columns of b
+// a slab at a time. So nothing passes between caches, and no thread waits for another.
+inline void multiply_in_slabs(Matrix out, Matrix a, Matrix b, bool add, bool paired, int64_t scratch_bytes) {
+  const int64_t threads = at::get_num_threads(), parts = best_row_parts(out, threads), groups = threads / parts;
+  const int64_t width = round_up(ceil_div(out.columns, groups), SQUARE), itemsize = paired ? 2 : 4;
+  const int64_t fitting = scratch_bytes / (threads * (round_up(width, BLOCK_N) + BLOCK_M) * itemsize);
+  const int64_t slab = std::clamp<int64_t>(fitting / 128 * 128, 128, SLAB);
+  const at::Tensor packed = Panels::allocate(threads, slab, width, paired);
+  const at::Tensor staging = StagedRows::allocate(threads, slab, paired);
+  in_parallel(threads, [&](int64_t thread) {
+    const Range rows = share(out.rows, thread / groups, parts, STEP_M);
+    const Range columns = share(out.columns, thread % groups, groups, SQUARE);
+    if (rows.size() == 0 || columns.size() == 0) return;
+    const Matrix target = out.block(rows.first, columns.first, rows.size(), columns.size());
+    const auto left = [&](int64_t k) { return a.block(rows.first, k, rows.size(), slab); };
+    const auto right = [&](int64_t k) { return b.block(k, columns.first, slab, columns.size()); };
+    Multiplier multiplier(Matrix::of(staging, thread));
+    for (int64_t k = 0; k < b.rows; k += slab) {
+      const Panels panels(right(k), Matrix::of(packed, thread));
+      panels.pack(0, panels.pieces());
+      std::array<Matrix, 2> later = {};
+      if (k + slab < b.rows) later = {left(k + slab).block(0, 0, BLOCK_M, slab), right(k + slab)};
+      const auto visit = [&](const Tile& tile) { put(tile, target, add || k > 0); };
+      multiplier.walk(left(k), {0, rows.size()}, panels, {0, panels.count}, visit, target, later);
+    }
+  });
+}
+
+// `out = a @ b`, or `out += a @ b`. A 16-bit `out` must be rounded once, so it takes all of b at a time.
+inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, bool paired, int64_t scratch_bytes) {
+  TORCH_CHECK(out.column_stride == 1 || out.columns == 1, "Expected an output with contiguous rows");
+  if (out.dtype == at::kFloat && b.rows > BLOCK_K) return multiply_in_slabs(out, a, b, add, paired, scratch_bytes);
+  for_each_tile(a, b, paired, out, [&](const Tile& tile, int64_t) { put(tile, out, add); });
 }
 
 }  // namespace fastpref

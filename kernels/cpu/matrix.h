@@ -18,6 +18,12 @@ struct Matrix {
     return {data, t.scalar_type(), t.size(0), t.size(1), t.stride(0), t.stride(1)};
   }
 
+  // One of the matrices of a three-dimensional tensor.
+  static Matrix of(const at::Tensor& t, int64_t index) {
+    char* data = static_cast<char*>(t.data_ptr()) + index * t.stride(0) * t.element_size();
+    return {data, t.scalar_type(), t.size(1), t.size(2), t.stride(1), t.stride(2)};
+  }
+
   static Matrix dense(void* data, at::ScalarType dtype, int64_t rows, int64_t columns, int64_t row_stride) {
     return {static_cast<char*>(data), dtype, rows, columns, row_stride, 1};
   }
@@ -40,13 +46,15 @@ struct Matrix {
 };
 
 // Asks for a block's cache lines, or for one of several shares of them, so that they arrive during other work.
-inline void prefetch(Matrix block, int64_t share = 0, int64_t shares = 1) {
+inline void prefetch(Matrix block, int64_t part = 0, int64_t parts = 1) {
   if (block.column_stride != 1) block = block.transposed();
   if (block.column_stride != 1) return;
-  for (int64_t i = block.rows * share / shares; i < block.rows * (share + 1) / shares; ++i) {
+  const Range rows = share(block.rows, part, parts);
+  for (int64_t i = rows.first; i < rows.end; ++i) {
     const char* row = block.row(i).data;
     for (int64_t byte = 0; byte < block.columns * block.itemsize(); byte += 64) __builtin_prefetch(row + byte, 0, 2);
   }
+  asm volatile("");  // or GCC finds that this function has no effect, and removes its calls
 }
 
 // Calls `function` with a value of the C++ type of `dtype`.

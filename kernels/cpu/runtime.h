@@ -15,6 +15,18 @@ namespace fastpref {
 constexpr int64_t ceil_div(int64_t size, int64_t step) { return (size + step - 1) / step; }
 constexpr int64_t round_up(int64_t size, int64_t step) { return ceil_div(size, step) * step; }
 
+struct Range {
+  int64_t first, end;
+
+  int64_t size() const { return end - first; }
+};
+
+// One of `parts` even shares of `size` items, cut at multiples of `step`.
+constexpr Range share(int64_t size, int64_t part, int64_t parts, int64_t step = 1) {
+  const auto cut = [&](int64_t index) { return std::min(ceil_div(size, step) * index / parts * step, size); };
+  return {cut(part), cut(part + 1)};
+}
+
 // Runs `task(0)` to `task(count - 1)`, in one consecutive run for each thread. `at::parallel_for` is inline, and would
 // use this compiler's OpenMP, if it has one. An iterator's loop is compiled into PyTorch, and so uses PyTorch's pool.
 inline void in_parallel(int64_t count, c10::function_ref<void(int64_t)> task) {

@@ -37,11 +37,11 @@ class Scan {
 
   void run() {
     for_each_token([&](int64_t token) { begin(token); });
-    for_each_logit_tile(operands, [&](const Tile& tile) {
-      PartialSums& sums = sums_of(tile.part, tile.column);
+    for_each_logit_tile(operands, exp_logits.value_or(Matrix{}), [&](const Tile& tile, int64_t part) {
+      PartialSums& sums = sums_of(part, tile.column);
       if (stats) add_raw_logits(tile, sums);
       for_each_label(operands, tile, [](int64_t, float& entry) { entry = MASKED; });
-      follow_maximum(tile, sums);
+      follow_maximum(tile, part, sums);
       stats ? exponentiate<true>(tile, sums) : exponentiate<false>(tile, sums);
       if (exp_logits) store(tile, *exp_logits);
     });
@@ -74,7 +74,7 @@ class Scan {
   }
 
   // A shift moves only when an exponential would pass the headroom, which takes a log-prob below −33.
-  void follow_maximum(const Tile& tile, PartialSums& sums) {
+  void follow_maximum(const Tile& tile, int64_t part, PartialSums& sums) {
     Vec maxima[BLOCK_N / LANES];
     for (int64_t j = 0; j < BLOCK_N; j += LANES) maxima[j / LANES] = Vec::loadu(sums.row_max + j);
     for (int64_t i = 0; i < tile.rows; ++i) {
@@ -86,7 +86,7 @@ class Scan {
     for (int64_t lane = 0; lane < tile.columns; ++lane) {
       if ((sums.row_max[lane] - sums.shift[lane]) * operands.out_scale > FASTPREF_HEADROOM) {
         const float factor = sums.move_shift(lane, sums.row_max[lane], operands.out_scale);
-        rescale_stored(tile.column + lane, first_row(operands.weight.rows, tile.part, parts), tile.row, factor);
+        rescale_stored(tile.column + lane, {columns_of(part).first, tile.row}, factor);
       }
     }
   }
@@ -114,7 +114,7 @@ class Scan {
   }
 
   void merge(int64_t token) {
-    const int64_t lane = token % BLOCK_N, vocab_size = operands.weight.rows;
+    const int64_t lane = token % BLOCK_N;
     SoftmaxState& state = operands.states[token];
     const float earlier_shift = state.shift;
     for (int64_t part = 0; part < parts; ++part) state.shift = std::max(state.shift, sums_of(part, token).shift[lane]);
@@ -123,7 +123,7 @@ class Scan {
       PartialSums& sums = sums_of(part, token);
       if (sums.shift[lane] < state.shift) {
         const float factor = sums.move_shift(lane, state.shift, operands.out_scale);
-        rescale_stored(token, first_row(vocab_size, part, parts), first_row(vocab_size, part + 1, parts), factor);
+        rescale_stored(token, columns_of(part), factor);
       }
       state.row_max = std::max(state.row_max, sums.row_max[lane]);
       state.sumexp_others += sums.sumexp[lane];
@@ -143,9 +143,9 @@ class Scan {
     }
   }
 
-  void rescale_stored(int64_t token, int64_t first, int64_t end, float factor) const {
+  void rescale_stored(int64_t token, Range columns, float factor) const {
     if (!exp_logits) return;
-    const Matrix row = exp_logits->block(token, first, 1, end - first);
+    const Matrix row = exp_logits->block(token, columns.first, 1, columns.size());
     scale_row(row, factor, row);
   }
 
@@ -157,6 +157,7 @@ class Scan {
     });
   }
 
+  Range columns_of(int64_t part) const { return share(operands.weight.rows, part, parts, SQUARE); }
   PartialSums& sums_of(int64_t part, int64_t token) const { return all_sums[part * panels + token / BLOCK_N]; }
 
   const Operands operands;

@@ -5,7 +5,7 @@
 
 namespace fastpref {
 
-constexpr int64_t LOOKAHEAD = 2;  // rows
+constexpr int64_t LOOKAHEAD = 6;  // rows
 
 // One row as floats, padded with zeros to whole vectors.
 class WideRow {

@@ -56,22 +56,52 @@ C10_ALWAYS_INLINE Vec tanh(Vec x) {
   return x * above / below;
 }
 
-// `count` values from one dtype to another. One of the two is float, unless they are the same.
+// Two vectors of floats, which is one vector of a 16-bit dtype.
+using VecPair = std::tuple<Vec, Vec>;
+
+template <class T>
+C10_ALWAYS_INLINE VecPair load_pair(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return {Vec::loadu(from), Vec::loadu(from + LANES)};
+  } else {
+    return at::vec::convert_to_float<T>(at::vec::Vectorized<T>::loadu(from));
+  }
+}
+
+template <class T>
+C10_ALWAYS_INLINE void store_pair(Vec low, Vec high, T* to) {
+  if constexpr (std::is_same_v<T, float>) {
+    low.store(to);
+    high.store(to + LANES);
+  } else {
+    at::vec::convert_from_float<T>(low, high).store(to);
+  }
+}
+
+// `count` values from one dtype to another.
 template <class From, class To>
 C10_ALWAYS_INLINE void convert(const From* from, To* to, int64_t count) {
   int64_t i = 0;
   for (; i + 2 * LANES <= count; i += 2 * LANES) {
     if constexpr (std::is_same_v<From, To>) {
       std::memcpy(to + i, from + i, 2 * LANES * sizeof(To));
-    } else if constexpr (std::is_same_v<To, float>) {
-      const auto [low, high] = at::vec::convert_to_float<From>(at::vec::Vectorized<From>::loadu(from + i));
-      low.store(to + i);
-      high.store(to + i + LANES);
     } else {
-      at::vec::convert_from_float<To>(Vec::loadu(from + i), Vec::loadu(from + i + LANES)).store(to + i);
+      const auto [low, high] = load_pair(from + i);
+      store_pair(low, high, to + i);
     }
   }
   for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
+}
+
+// `to += from` for `count` values, rounded once.
+template <class T>
+C10_ALWAYS_INLINE void accumulate(const float* from, T* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + 2 * LANES <= count; i += 2 * LANES) {
+    const auto [low, high] = load_pair(to + i);
+    store_pair(low + Vec::loadu(from + i), high + Vec::loadu(from + i + LANES), to + i);
+  }
+  for (; i < count; ++i) to[i] = static_cast<T>(from[i] + static_cast<float>(to[i]));
 }
 
 }  // namespace fastpref
