@@ -27,6 +27,7 @@ cores=$(nproc)
 if [ "$rehearse" ]; then
   export CUDA_VISIBLE_DEVICES=""
   patience=10 workers=$cores
+  small_verify="--schedule dpo"
   small_heads="--head small --vocab 512 --tokens 16 --dtype float32 --rounds 1"
   small_step="--lengths equal --layers 1 --pairs 1 --rounds 1"
 else
@@ -34,10 +35,10 @@ else
   workers=$(python -c 'import os, sys, torch
 torch.cuda.is_available() or sys.exit("bench/gpu.sh needs a GPU, or --rehearse")
 print(max(min(torch.cuda.mem_get_info()[0] // (13 * 2**30), os.cpu_count()), 1))') || exit
-  patience=1 small_heads="" small_step=""
+  patience=1 small_verify="" small_heads="" small_step=""
 fi
 mkdir -p "$out" && : >"$out/summary.txt" || exit
-export out cores workers small_heads small_step
+export out cores workers small_verify small_heads small_step
 
 # Compiling takes most of the time, so each problem and dtype gets a process of its own.
 verify() {
@@ -46,7 +47,7 @@ import torch
 for problem in PROBLEMS | (GPU_PROBLEMS if torch.cuda.is_available() else {}):
     print(*(f"{problem} {dtype}" for dtype in DTYPES), sep="\n")' |
     OMP_NUM_THREADS=1 xargs -L 1 -P $((cores < 3 * workers ? cores : 3 * workers)) \
-      sh -c 'python -m fastpref verify --problem "$0" --dtype "$1" --json "$out/verify-$0-$1.json"'
+      sh -c 'python -m fastpref verify --problem "$0" --dtype "$1" $small_verify --json "$out/verify-$0-$1.json"'
 }
 
 # Deals the tests out to several processes, so that pytest-xdist is not needed.
