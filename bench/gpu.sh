@@ -23,7 +23,7 @@ for argument; do
 done
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
-cores=$(nproc)
+cores=$(env -u OMP_NUM_THREADS nproc) # which that variable would cap
 if [ "$rehearse" ]; then
   export CUDA_VISIBLE_DEVICES=""
   patience=10 workers=$cores
