@@ -15,7 +15,8 @@ from tests.models import COMMON, tiny
 from tests.trainers import FUSED_HEAD, assert_same_logs, build, logs_of
 
 pytestmark = pytest.mark.slow
-MIXTURE = {"family": "mixtral", "model_changes": {"num_experts_per_tok": 2}, "router_aux_loss_coef": 0.1}
+BALANCED = {"router_aux_loss_coef": 0.1}  # for the model too: on Transformers 4 the stock SFT loss reads only that one
+MIXTURE = {"family": "mixtral", "model_changes": {"num_experts_per_tok": 2} | BALANCED, **BALANCED}
 WEIGHTED = {"family": "gemma2", "loss_type": ["sigmoid", "sft"], "ld_alpha": 0.5, "use_weighting": FUSED_HEAD}
 
 

@@ -1,5 +1,7 @@
 """Small TRL trainers, built the same way each time."""
 
+import os
+
 import datasets
 import peft
 import pytest
@@ -77,6 +79,7 @@ def build(
     if lora is not None:
         task = "SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"
         own["peft_config"] = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type=task, **lora)
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # where Transformers 4 leaves the last trainer's bf16=True
     args = getattr(trl, f"{kind}Config")(folder / "run", **defaults | settings)
     data = {"train_dataset": data, "eval_dataset": data.take(4)}
     return getattr(trl, f"{kind}Trainer")(model, args=args, processing_class=byte_tokenizer(), **data, **own)
