@@ -45,6 +45,7 @@ PARTICULAR = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8}},
+    "doge": {"sliding_window": None},  # its default
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {"per_layer_config": {}, "shared_experts_intermediate_size": 16, "head_dim": 16},
     "falcon_h1": {"mamba_d_ssm": 64},

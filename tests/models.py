@@ -1,7 +1,10 @@
 """Tiny random models of many families."""
 
+import pytest
 import torch
 import transformers
+
+from fastpref.hf._compat import IS_VERSION_4
 
 V = 200
 COMMON = {
@@ -50,6 +53,8 @@ PAIRS = [[5, 6, 7], [8]], [[9, 10], [11, 12, 13]], [[14, 15, 16, 17], [18]]
 
 
 def tiny(family="llama", dtype=torch.float32, device="cpu", **changes):
+    if family == "mamba" and IS_VERSION_4 and transformers.utils.is_kernels_available():
+        pytest.skip("beside the kernels package, Transformers 4 downloads a kernel to build Mamba")
     settings = COMMON | FAMILIES[family] | changes
     attention = settings.pop("attn_implementation", None)
     config = transformers.AutoConfig.for_model(family, **settings)

@@ -7,6 +7,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from fastpref import hf
+from fastpref.hf._compat import IS_VERSION_4
 from tests.helpers import assert_gradient, assert_values
 from tests.models import COMMON, tiny
 
@@ -22,7 +23,6 @@ HYBRIDS = {
     "nemotron_h": {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "head_dim": 8, "mamba_num_heads": 4}
     | {"mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 1, "chunk_size": 8},
 }
-_REWRITTEN = ("bert", "granitemoehybrid", "mamba", "opt", "recurrent_gemma")
 
 
 def random_rows(seed, count=6, longest=9, vocabulary=200):
@@ -87,8 +87,8 @@ def distinct_prefixes(rows):
 def build(family, dtype=torch.float32, device="cpu", **changes):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this Transformers has no {family}")
-    if family in _REWRITTEN and transformers.__version__.startswith("4."):
-        pytest.skip(f"{family} is another implementation in Transformers 4")
+    if IS_VERSION_4 and family == "recurrent_gemma":
+        pytest.skip("it is refused in Transformers 4")
     if family not in HYBRIDS:
         return tiny(family, dtype, device, **changes)
     config = transformers.AutoConfig.for_model(family, **COMMON | HYBRIDS[family] | changes)

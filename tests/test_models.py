@@ -7,6 +7,7 @@ import transformers
 from fastpref import hf
 from fastpref._tools.verify.cases import schedules_run
 from fastpref._tools.verify.models import check_head
+from fastpref.hf._compat import IS_VERSION_4
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.transform import transform_of
 from fastpref.hf._packing.sharing import describe
@@ -30,9 +31,12 @@ from tests.models import (
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16(family, device):
-    if family in ("mamba", "recurrent_gemma") and transformers.__version__.startswith("4."):
-        pytest.skip("in Transformers 4, the one downloads kernels and the other keeps a graph between passes")
-    assert_passed(check_head(tiny(family, torch.bfloat16, device))[0])
+    model = tiny(family, torch.bfloat16, device)
+    if IS_VERSION_4 and family == "recurrent_gemma":
+        with pytest.raises(ValueError, match="RecurrentGemmaForCausalLM carries its recurrent state"):
+            check_head(model)
+    else:
+        assert_passed(check_head(model)[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

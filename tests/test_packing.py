@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fastpref import hf
 from fastpref._tools.verify.models import check_packing
+from fastpref.hf._compat import IS_VERSION_4
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.budget import batches_within
 from tests.helpers import assert_passed, assert_values
@@ -28,7 +29,9 @@ def assert_shares(model, **options):
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt2", "opt", "bert", "mixtral", "recurrent_gemma"])
 def test_family(family, device):
-    assert_shares(build(family, device=device))
+    findings, note = check_packing(build(family, device=device))
+    assert_passed(findings)
+    assert ("runs padded" if IS_VERSION_4 and family in ("opt", "bert") else "prompts are shared") in note
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss", "lfm2"])

@@ -10,6 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastpref import hf
+from fastpref.hf._compat import IS_VERSION_4
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.budget import batches_within
 from fastpref.hf._packing.logprobs import score_sequences
@@ -59,7 +60,8 @@ def test_a_hybrid_shares_all_but_its_mixers(family, rows, device):
     model, widths = build(family, device=device), set()
     model.base_model.layers[0].register_forward_pre_hook(lambda _, inputs: widths.add(inputs[0].shape[:2]))
     assert_exact(model, rows)
-    assert (1, distinct_prefixes(rows)) in widths
+    builds_its_own_mask = IS_VERSION_4 and family == "granitemoehybrid"
+    assert ((1, distinct_prefixes(rows)) in widths) != builds_its_own_mask
 
 
 def test_chunks_and_a_query_scale_follow_positions():

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from fastpref import hf
 from fastpref.hf._reward import saving
-from tests import families
+from tests import families, sweep
 from tests.helpers import ROOT, assert_gradient, assert_values
 from tests.models import COMMON, tiny
 
@@ -193,6 +193,21 @@ def test_families_whose_decoder_is_not_auto_model_s(tmp_path, family):
 def test_a_family_that_ignores_the_mask_takes_no_padding():
     with pytest.raises(ValueError, match="CpmAntModel ignores attention_mask"):
         hf.RewardModel(families.build("cpmant"))(IDS, IDS != 1)
+
+
+@pytest.mark.slow
+def test_a_family_without_a_cache():
+    assert sweep.reward(families.build("openai-gpt")) == "yes"
+
+
+@pytest.mark.slow
+def test_doge_is_refused_where_its_attention_sees_later_tokens():
+    model, ids = families.build("doge"), torch.arange(30, 39)[None]
+    if not torch.allclose(model(ids).logits[:, :5], model(ids[:, :5]).logits, atol=1e-4):
+        with pytest.raises(ValueError, match=r"DogeModel.*eager"):
+            hf.RewardModel(model)(ids)
+        model.config._attn_implementation = "eager"
+    assert sweep.reward(model) == "yes"
 
 
 def test_a_classifier_whose_configuration_has_no_label_count(tmp_path):

@@ -156,9 +156,12 @@ def test_a_model_that_would_give_wrong_numbers_is_refused(model, capsys):
     assert "lm_head.weight would be random" in refusal(capsys)
     store(tiny())
     assert "outside the model's 200" in refusal(capsys)
-    model.model.norm.weight.data[0] = math.nan
+    model.lm_head.weight.data[0] = math.nan
     store(model)
     assert "Row 0 (line 1 of rows.jsonl) has a score that is not finite" in refusal(capsys)
+    model.model.norm.weight.data[0] = math.nan
+    store(model)
+    assert "LlamaForCausalLM gives hidden states that are not finite" in refusal(capsys, "--overwrite")
 
 
 def test_a_file_is_replaced_only_on_request(capsys):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from fastpref.hf._compat import PreTrainedConfig
+from fastpref.hf._compat import PreTrainedConfig, check_family
 from fastpref.hf._model.dispatch import overriding, runs_forward_of
 from fastpref.hf._model.overrides import Attention, Function, Overrides, Result
 
@@ -35,6 +35,7 @@ class ModelHandle(NamedTuple):
                 f"{type(core).__name__} is an encoder-decoder, and fastpref.hf takes decoders. Pass its decoder's "
                 "hidden states to fastpref.token_logprobs."
             )
+        check_family(core)
         inner = model
         while wrapped := inner._modules.get("module") or inner._modules.get("_orig_mod"):
             inner = wrapped

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from fastpref.hf._compat import PADDING_REMEDIES
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.agreement import agrees, distance, has_router
 from fastpref.hf._packing.buckets import padded_places
@@ -58,11 +59,18 @@ def try_padding(handle: ModelHandle, states: States) -> None:
         return states(handle, row_inputs(tree, places, real, handle.device))[0, -real.shape[1] :][: lengths[0]].float()
 
     alone = partial(first_row, np.arange(1))
-    if not agrees(handle, first_row(np.arange(2), handle), alone(handle), alone):
+    padded, expected = first_row(np.arange(2), handle), alone(handle)
+    if not expected.isfinite().all():
         raise ValueError(
-            f"Padding changes the results of {handle.name}, although the attention mask hides it. So its sequences "
-            "cannot share a batch: give it one at a time, with no padding and no packing."
+            f"{handle.name} gives hidden states that are not finite for a short sequence on its own. Check its weights "
+            "for NaN, and its dtype for overflow."
         )
+    if not agrees(handle, padded, expected, alone):
+        remedy = PADDING_REMEDIES.get(
+            handle.core.config.model_type,
+            "So its sequences cannot share a batch: give it one at a time, with no padding and no packing.",
+        )
+        raise ValueError(f"Padding changes the results of {handle.name}, although the mask hides it. {remedy}")
 
 
 def _text(handle: ModelHandle, count: int) -> np.ndarray:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fastpref._losses.margin import last_positions, scalar_head
+from fastpref.hf._compat import PADDING_REMEDIES, accepted
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._packing.batch import PackedBatch, Prompts, as_pairs
+from fastpref.hf._packing.sharing import check_padding
 from fastpref.hf._packing.states import last_states
 from fastpref.hf._packing.tree import Tokens
 from fastpref.hf._reward import adapters, loading, saving
@@ -89,12 +91,14 @@ class RewardModel(HostedModule):
         if pack:
             last_positions(mask)  # for its errors
             return self._rewards(last_states(ModelHandle.of(self.backbone), _states, input_ids, mask))
+        if self.config.model_type in PADDING_REMEDIES:  # with or without padding, so that all ranks do the same
+            check_padding(ModelHandle.of(self.backbone), _states)
         # With all padding moved to the right, no decoder can see it, whatever it makes of positions or masks.
         order = (mask == 0).argsort(dim=1, stable=True)
         mask = mask.gather(1, order)
         ends = last_positions(mask)
         inputs = {"input_ids": input_ids.gather(1, order), "attention_mask": mask, "use_cache": False}
-        hidden = self.backbone(**inputs, return_dict=True).last_hidden_state
+        hidden = self.backbone(**accepted(self.config, inputs), return_dict=True).last_hidden_state
         return self._rewards(hidden[torch.arange(len(hidden), device=hidden.device), ends.to(hidden.device)])
 
     def pair_rewards(
@@ -200,5 +204,5 @@ class RewardModel(HostedModule):
 
 
 def _states(handle: ModelHandle, inputs: dict[str, Any]) -> Tensor:
-    hidden: Tensor = handle.forward(**inputs, return_dict=True).last_hidden_state
+    hidden: Tensor = handle.forward(**accepted(handle.core.config, inputs), return_dict=True).last_hidden_state
     return hidden
