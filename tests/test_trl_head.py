@@ -115,6 +115,8 @@ def test_torch_compile_keeps_its_graphs_from_step_to_step(tmp_path, pack):
     compiling = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
     stock = logs_of(build("DPO", tmp_path / "stock", **saving))
 
+    fastpref.trl.patch(build("DPO", tmp_path / "before", max_steps=1), pack=True).train()  # its dispatchers stay
+
     class Count(transformers.TrainerCallback):
         def on_step_end(self, *unused, **others):
             frames.append(counters["frames"]["total"])

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F  # noqa: F401  TorchScript looks up the names in a wrapped forward's source here
 from torch import Tensor, nn  # noqa: F401
+from torch._dynamo.eval_frame import skip_code
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from fastpref.hf._compat import PreTrainedConfig
@@ -85,6 +86,9 @@ def _method_dispatcher(cls: Any, name: str) -> Function:
             replaced = _eagerly(replacement_for, module) is not None
         return outside_the_graph(module, *args, **kwargs) if replaced else original(module, *args, **kwargs)
 
+    # Compiled as frames of their own, these would guard on the module's hooks, to which TRL adds one at every step.
+    skip_code(dispatcher.__code__)
+    skip_code(inherited.__code__)
     return dispatcher
 
 
