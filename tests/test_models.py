@@ -293,6 +293,17 @@ def test_a_frozen_head_takes_its_own_schedule():
     assert ran == ["frozen_head"]
 
 
+@pytest.mark.slow
+def test_zamba2_is_refused_where_later_tokens_change_its_logits():
+    model, ids = families.build("zamba2"), torch.arange(30, 70)[None]
+    whole, start = (model(x, use_cache=False).logits[:, :16] for x in (ids, ids[:, :16]))
+    if torch.allclose(whole, start, atol=1e-4):
+        assert_values(hf.model_logprobs(model, ids, ids)[:, :15], own_logprobs(start, ids[:, :16]), 1e-4)
+    else:
+        with pytest.raises(ValueError, match="Zamba2ForCausalLM results that change with the length"):
+            hf.model_logprobs(model, ids, ids)
+
+
 def test_dora_on_the_head_is_refused():
     with pytest.raises(ValueError, match="not plain LoRA"):
         hf.model_logprobs(with_lora(tiny(), target_modules=["lm_head"], use_dora=True), IDS, IDS)
