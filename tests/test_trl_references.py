@@ -84,3 +84,13 @@ def test_columns_that_cannot_be_right_are_refused(tmp_path, scored):
         patch([row | {"fastpref_logps": {"format_version": 2}} for row in scored])
     with pytest.raises(ValueError, match="ld_alpha"):
         patch(scored, ld_alpha=0.5)
+
+
+def test_a_release_that_tokenizes_a_row_differently_is_refused(tmp_path, scored, monkeypatch):
+    monkeypatch.setattr("trl.__version__", "1.14.1")
+    rows = datasets.Dataset.from_list([row | {"fastpref_logps": {"format_version": 1}} for row in scored])
+    fastpref.trl.patch(build("DPO", tmp_path, rows=rows))
+    trainer = build("DPO", tmp_path, rows=rows)
+    trainer.train_dataset = trainer.train_dataset.map(lambda row: {"chosen_ids": row["chosen_ids"][1:]})
+    with pytest.raises(ValueError, match=r"tokenizes row 0 of the train data differently.*1\.14\.2"):
+        fastpref.trl.patch(trainer)

@@ -1,5 +1,6 @@
 """All of `fastpref.hf` that a trainer adapter may use. Adapters import no other module of it."""
 
+from fastpref.hf._data.pairs import tokenize_pairs
 from fastpref.hf._model.fused import HeadOutputs
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head_call import head_of
@@ -15,5 +16,6 @@ __all__ = [
     "head_of",
     "last_states",
     "score_padded",
+    "tokenize_pairs",
     "transform_of",
 ]

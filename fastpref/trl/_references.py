@@ -4,13 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import trl
+
 import fastpref
-from fastpref.hf._adapter import ModelHandle
+from fastpref.hf._adapter import ModelHandle, tokenize_pairs
 from fastpref.trl._fused_head import fuse_head
 from fastpref.trl._hooks import around
 from fastpref.trl._settings import kind_of, settings_of
 
 _COLUMNS = {"DPOTrainer": ("ref_chosen_logps", "ref_rejected_logps"), "KTOTrainer": ("ref_logps", "ref_KL_logps")}
+_LOSES_TOKENS = ("1.14.0", "1.14.1")  # where a prompt's tokens are not a prefix of the whole sequence's
 
 
 def has_scored_columns(trainer: Any) -> bool:
@@ -55,6 +58,8 @@ def _precompute_all(trainer: Any) -> None:
 def _precompute(trainer: Any, precompute: Callable[..., Any], dataset: Any, name: str, batch_size: int) -> Any:
     if not trainer.args.precompute_ref_log_probs:
         if _is_scored(dataset):
+            if trl.__version__ in _LOSES_TOKENS:
+                dataset = dataset.filter(partial(_check_tokens, name, trainer.processing_class), with_indices=True)
             return dataset.filter(partial(_check_row, name, trainer.args.max_length), with_indices=True)
         raise ValueError(
             f"The training rows hold reference log-probs, and the {name} rows do not. Run `fastpref score` on them too."
@@ -83,6 +88,17 @@ def _check_row(name: str, max_length: int | None, row: dict[str, Any], index: in
             raise ValueError(
                 f"Row {index} of the {name} data has {length} tokens. The trainer would cut it to max_length="
                 f"{max_length}, but its reference log-probs are of the whole. Raise max_length, or drop the row."
+            )
+    return True
+
+
+def _check_tokens(name: str, tokenizer: Any, row: dict[str, Any], index: int) -> bool:
+    if "fastpref_logps" in row and "chosen" in row and "prompt_ids" in row:
+        (scored,) = tokenize_pairs(tokenizer, [{key: value for key, value in row.items() if not key.endswith("_ids")}])
+        if any(row[column] != ids for column, ids in scored.items()):
+            raise ValueError(
+                f"TRL {trl.__version__} tokenizes row {index} of the {name} data differently from `fastpref score`, so "
+                "its reference log-probs are of other tokens. Upgrade to TRL 1.14.2 or later."
             )
     return True
 
