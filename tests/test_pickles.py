@@ -1,16 +1,30 @@
 """Public objects that the first release pickled."""
 
+import io
+import pickle
+
 import pytest
-import torch
+import transformers
 
 import fastpref
+from fastpref._tools.tiny import byte_tokenizer
 from tests.helpers import ROOT, assert_values, python
 
-STORED = ROOT / "tests" / "stored" / "objects_1.pt"
+STORED = ROOT / "tests" / "stored" / "objects_1.pickle"
 
 
 def test_they_open_and_still_work():
-    stored = torch.load(STORED, weights_only=False)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=258, tie_word_embeddings=True, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    # The file only names Transformers' objects, whose pickles change with its releases.
+    outside = {"model": model, "decoder": model.model, "tokenizer": byte_tokenizer()}
+
+    class Unpickler(pickle.Unpickler):
+        persistent_load = outside.get
+
+    stored = Unpickler(io.BytesIO(STORED.read_bytes())).load()
+    model.load_state_dict(stored.pop("weights"))
     rewards = stored.pop("rewards")
     for name, value in stored.items():
         module = next(module for module in (fastpref, fastpref.hf, fastpref.trl) if name in module.__all__)
@@ -24,4 +38,4 @@ def test_they_open_and_still_work():
 
 @pytest.mark.slow
 def test_they_open_before_fastpref_is_imported():
-    python("-c", f"import torch; torch.load({str(STORED)!r}, weights_only=False)")
+    python("-c", r"import pickle; print(pickle.loads(b'cfastpref.hf._batch\nPackedBatch\n.'))")

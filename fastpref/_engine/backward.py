@@ -60,8 +60,8 @@ def backward(
         chunk, part = head.part(columns), rows.part(block)
         out = scratch[: part.n, : chunk.vocab_size]
         if cached is None or columns.start >= cached_columns:
-            padded, spare = scratch[: part.n], workspace.scratch_bytes
-            backend.logit_grads(chunk, part, state[block], terms[block], padded, entropy=entropy, scratch_bytes=spare)
+            operands = chunk, part, state[block], terms[block], scratch[: part.n]
+            backend.logit_grads(*operands, entropy=entropy, scratch_bytes=workspace.scratch_bytes)
             leave_out_ids(out, chunk, part)
             return out
         if cached.active is None:

@@ -31,7 +31,7 @@ def frozen_head(
     budget, sum_bytes = min(workspace.storage, backend.CHUNK_BYTES), hidden_size * wide(dtype).itemsize
     height = min(row_blocks(rows.n, budget, dtype.itemsize)[0].stop, budget // 2 // max(sum_bytes, 1))
     blocks = cut_evenly(rows.n, max(height, 16))
-    height, spare = blocks[0].stop, workspace.scratch_bytes
+    height, scratch_bytes = blocks[0].stop, workspace.scratch_bytes
     width = chunk_width(head.vocab_size, budget - height * sum_bytes, height * dtype.itemsize)
     exp_buffer, sum_buffer = rows.hidden.new_empty((height, width)), state.new_empty((height, hidden_size))
     for block in blocks:
@@ -39,9 +39,9 @@ def frozen_head(
         stored, summed = exp_buffer[: part.n], sum_buffer[: part.n]
         for columns in cut(head.vocab_size, width):
             chunk = head.part(columns)
-            backend.scan(chunk, part, own, stats=stats, scratch_bytes=spare, stored=stored, summed=summed)
+            backend.scan(chunk, part, own, stats=stats, scratch_bytes=scratch_bytes, stored=stored, summed=summed)
             leave_out_ids(exp_logits := stored[:, : chunk.vocab_size], chunk, part)
-            backend.multiply_into(summed, exp_logits, chunk.weight, add=columns.start > 0, scratch_bytes=spare)
+            backend.multiply_into(summed, exp_logits, chunk.weight, add=columns.start > 0, scratch_bytes=scratch_bytes)
         if part.ids is None:
             entry = label_entry(SoftmaxState.of(own), head)
             torch.addcmul(summed, head.weight[part.labels], entry[:, None], out=jacobian[block])

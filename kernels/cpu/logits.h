@@ -76,7 +76,7 @@ inline void start_states(const Operands& operands) {
   const SharedPanels shared(operands.hidden.transposed(), operands.paired);
   const Panels& panels = shared.panels;
   const int64_t threads = std::min<int64_t>(at::get_num_threads(), panels.count);
-  const at::Tensor staging = StagedRows::allocate(threads, panels.depth, operands.paired);
+  const at::Tensor staging = StagedRows::allocate(threads, panels.size_k, operands.paired);
   in_parallel(threads, [&](int64_t thread) {
     Multiplier multiplier(Matrix::of(staging, thread));
     for (int64_t panel = thread; panel < panels.count; panel += threads) {

@@ -22,21 +22,21 @@ class Panels {
 
   Panels(Matrix source, Matrix memory)
       : count(ceil_div(source.columns, BLOCK_N)),
-        depth(round_up(source.rows, STEP_K)),
+        size_k(round_up(source.rows, STEP_K)),
         source(source),
         memory(memory) {}
 
-  int64_t pieces() const { return depth / STEP_K * count; }
+  int64_t pieces() const { return size_k / STEP_K * count; }
 
   // Pieces are numbered in the order of the source's memory.
   void pack(int64_t first_piece, int64_t end) const {
-    const int64_t steps = depth / STEP_K;
+    const int64_t steps = size_k / STEP_K;
     const bool by_rows = source.column_stride == 1;
     for (int64_t piece = first_piece; piece < end; ++piece) {
       const int64_t panel = by_rows ? piece % count : piece / steps;
       const int64_t k = (by_rows ? piece / count : piece % steps) * STEP_K;
       const Matrix from = source.block(k, panel * BLOCK_N, STEP_K, BLOCK_N);
-      const Matrix to = memory.block(panel * depth + k, 0, STEP_K, BLOCK_N);
+      const Matrix to = memory.block(panel * size_k + k, 0, STEP_K, BLOCK_N);
       memory.dtype == at::kFloat ? copy_padded(from, to) : interleave(from, to);
     }
   }
@@ -45,10 +45,10 @@ class Panels {
 
   template <class T>
   const T* at(int64_t panel, int64_t k) const {
-    return memory.at<T>(panel * depth + k, 0);
+    return memory.at<T>(panel * size_k + k, 0);
   }
 
-  const int64_t count, depth;
+  const int64_t count, size_k;
 
  private:
   static void interleave(Matrix from, Matrix to) {
@@ -83,9 +83,9 @@ struct SharedPanels {
 class StagedRows {
  public:
   // A row's stride is not a power of two, or the rows would compete for the same cache sets.
-  static at::Tensor allocate(int64_t copies, int64_t depth, bool paired) {
-    const int64_t stride = std::min(BLOCK_K, round_up(depth, STEP_K)) + STEP_K;
-    return scratch({copies, ceil_div(depth, BLOCK_K) * BLOCK_M, stride}, packed_dtype(paired));
+  static at::Tensor allocate(int64_t copies, int64_t size_k, bool paired) {
+    const int64_t stride = std::min(BLOCK_K, round_up(size_k, STEP_K)) + STEP_K;
+    return scratch({copies, ceil_div(size_k, BLOCK_K) * BLOCK_M, stride}, packed_dtype(paired));
   }
 
   explicit StagedRows(Matrix memory) : memory(memory) {}
@@ -105,21 +105,21 @@ class StagedRows {
   void load(Matrix source, int64_t first = 0) {
     in_place.reset();
     rows = round_up(first + source.rows, STEP_M);
-    depth = round_up(source.columns, STEP_K);
-    for (int64_t k = 0; k < depth; k += BLOCK_K) {
+    size_k = round_up(source.columns, STEP_K);
+    for (int64_t k = 0; k < size_k; k += BLOCK_K) {
       copy_padded(source.block(0, k, source.rows, BLOCK_K), block(k).block(first, 0, BLOCK_M, BLOCK_K));
     }
   }
 
   Matrix block(int64_t k) const {
     if (in_place) return in_place->block(0, k, BLOCK_M, BLOCK_K);
-    return memory.block(k / BLOCK_K * BLOCK_M, 0, rows, std::min(BLOCK_K, depth - k));
+    return memory.block(k / BLOCK_K * BLOCK_M, 0, rows, std::min(BLOCK_K, size_k - k));
   }
 
  private:
   const Matrix memory;
   std::optional<Matrix> in_place;
-  int64_t rows = 0, depth = 0;
+  int64_t rows = 0, size_k = 0;
 };
 
 }  // namespace fastpref

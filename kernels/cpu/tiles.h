@@ -29,8 +29,8 @@ class Multiplier {
   // `values = staged @ panel`. Calls `between(strip, strips)` before each strip.
   template <class Between>
   void multiply(const Panels& b, int64_t panel, const Between& between) {
-    const int64_t strips = ceil_div(staged.block(0).rows, STRIP) * ceil_div(b.depth, BLOCK_K);
-    for (int64_t k = 0, strip = 0; k < b.depth; k += BLOCK_K) {
+    const int64_t strips = ceil_div(staged.block(0).rows, STRIP) * ceil_div(b.size_k, BLOCK_K);
+    for (int64_t k = 0, strip = 0; k < b.size_k; k += BLOCK_K) {
       for (int64_t row = 0; row < staged.block(k).rows; row += STRIP) {
         between(strip++, strips);
         const Matrix a = staged.block(k).block(row, 0, STRIP, BLOCK_K);
