@@ -57,7 +57,9 @@ inline void multiply_in_slabs(Matrix out, Matrix a, Matrix b, bool add, bool pai
 // `out = a @ b`, or `out += a @ b`. A 16-bit `out` must be rounded once, so it takes all of b at a time.
 inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, bool paired, int64_t scratch_bytes) {
   TORCH_CHECK(out.column_stride == 1 || out.columns == 1, "Expected an output with contiguous rows");
-  if (out.dtype == at::kFloat && b.rows > BLOCK_K) return multiply_in_slabs(out, a, b, add, paired, scratch_bytes);
+  const int64_t staged_bytes = at::get_num_threads() * BLOCK_M * b.rows * (paired ? 2 : 4);
+  const bool is_long = b.rows > BLOCK_K || staged_bytes > scratch_bytes;
+  if (out.dtype == at::kFloat && is_long) return multiply_in_slabs(out, a, b, add, paired, scratch_bytes);
   for_each_tile(a, b, paired, out, [&](const Tile& tile, int64_t) { put(tile, out, add); });
 }
 

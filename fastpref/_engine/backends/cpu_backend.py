@@ -1,5 +1,6 @@
 """The `Backend` steps on the C++ kernels. Importing this module builds or loads them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -85,4 +86,15 @@ def _head(head: Head) -> tuple[Any, ...]:
 
 def _is_paired(operand: Tensor) -> bool:
     """Whether to multiply in bfloat16. Otherwise operands are widened to float32, a block at a time."""
-    return operand.dtype == torch.bfloat16 and has_bfloat16_instructions()
+    return operand.dtype == torch.bfloat16 and has_bfloat16_instructions() and _has_paired_micro_kernel()
+
+
+@functools.cache
+def _has_paired_micro_kernel() -> bool:
+    """oneDNN may be held below the processor's instructions, and only a call tells."""
+    operand = torch.zeros(32, 32, dtype=torch.bfloat16, device="cpu")
+    try:
+        _kernels.multiply_into(torch.empty_like(operand), operand, operand, False, True, MIB)
+    except RuntimeError:
+        return False
+    return True

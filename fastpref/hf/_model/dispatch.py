@@ -7,7 +7,7 @@ overridden, the dispatcher does what the class did before. No instance is ever s
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F  # noqa: F401  TorchScript looks up the names in a wrapped forward's source here
@@ -87,7 +87,7 @@ def _method_dispatcher(cls: Any, name: str) -> Function:
         return outside_the_graph(module, *args, **kwargs) if replaced else original(module, *args, **kwargs)
 
     # Compiled as frames of their own, these would guard on the module's hooks, to which TRL adds one at every step.
-    skip_code(dispatcher.__code__)
+    skip_code(cast(Function, dispatcher).__code__)
     skip_code(inherited.__code__)
     return dispatcher
 
