@@ -229,3 +229,11 @@ fastpref.token_logprobs(hidden, weight, labels, workspace_mib=128).sum().backwar
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2 ** (20 if sys.platform == "darwin" else 10))
 """
     assert float(python("-c", script).stdout) < 384
+
+
+def test_a_cpu_reuses_a_small_buffer_for_a_loss_that_is_known_to_allow_it(groups):
+    hidden, weight, labels = problem(8, 128, depth=8, vocabulary=16_384)
+    fastpref.linear_loss(hidden, weight, labels, torch.mean, backend="cpu")
+    assert groups == []
+    fastpref.linear_dpo_loss(hidden, weight, labels, reference_free=True, backend="cpu")
+    assert groups == [2]

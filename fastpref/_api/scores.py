@@ -118,9 +118,9 @@ def loss_of(
         check_units(units, inputs.shape)
     inputs, on_host = locate_with(inputs, *([] if units is None else [units]))
     if on_host:
-        hint = Units(lambda positions: on_host[0].expand(inputs.shape).flatten().numpy()[positions])
+        hint = Units(lambda positions: on_host[0].expand(inputs.shape).flatten().numpy()[positions], certain=False)
     else:
-        hint = Units(lambda positions: positions // max((1, *inputs.shape[-1:])))
+        hint = Units(lambda positions: positions // max((1, *inputs.shape[-1:])), certain=False)
     found = arguments_for(inputs, evaluate, hint, entropy=entropy, check=True)
     loss = evaluate(found.logprobs) if found.entropy is None else evaluate(found.logprobs, found.entropy)
     return LinearLossOutput(found.attach(loss), found.logprobs, found.entropy)

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from fastpref._autograd.inputs import Inputs, Schedule
-from fastpref._engine.groups import plan_groups
+from fastpref._engine.groups import cpu_workspace, plan_groups
 
 log = logging.getLogger("fastpref.schedule")
 """At the DEBUG level, the name of each schedule as it runs. At INFO, a single pass that had to give up."""
@@ -19,6 +20,7 @@ class Units(NamedTuple):
 
     of: Callable[[np.ndarray], np.ndarray]  # from positions to numbers, shared where gradients depend on each other
     idle: np.ndarray | None = None  # [N], true where a token will get no gradient
+    certain: bool = True  # False for a caller's hint, which the loss may contradict
 
 
 class Plan(NamedTuple):
@@ -46,6 +48,9 @@ def choose(inputs: Inputs, *, entropy_grad: bool, units: Units | None = None) ->
     active = inputs.positions.numpy()
     if units.idle is not None:
         active = active[~units.idle[active]]
-    workspace = inputs.settings.workspace
-    groups = plan_groups(active, units.of(active), inputs.vocab_size, hidden.dtype, workspace, frozen=not trains_head)
+    plan = partial(plan_groups, active, units.of(active), inputs.vocab_size, hidden.dtype, frozen=not trains_head)
+    workspace, groups = inputs.settings.workspace, None
+    if hidden.is_cpu and units.certain:
+        groups = plan(cpu_workspace(len(active), inputs.vocab_size, hidden.dtype, workspace))
+    groups = groups or plan(workspace)
     return Plan("cached") if groups is None else Plan("single_pass", groups)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.head import padded
 from fastpref._engine.rows import Rows
-from fastpref._engine.workspace import Workspace, cached_columns
+from fastpref._engine.workspace import MIB, Workspace, cached_columns
 
 MOST_GROUPS = {torch.bfloat16: 8, torch.float32: 64, torch.float64: 64}
 """The weight gradient is rounded once a group. Eight roundings to bfloat16 add 3e-3, and keep the total under 5e-3."""
@@ -44,6 +44,15 @@ def plan_groups(
     if cached_share(cuts) < _LEAST_CACHED:
         return None
     return [np.sort(positions[rows]) for rows in np.split(order, cuts[:-1])]
+
+
+def cpu_workspace(n: int, vocab_size: int, dtype: torch.dtype, workspace: Workspace) -> Workspace:
+    """As much of the workspace as is worth using on a CPU, which pays for every page of fresh memory.
+
+    Groups of 512 rows already keep its matmuls efficient, and four of them leave little more to save.
+    """
+    row_bytes = padded(vocab_size) * dtype.itemsize
+    return Workspace(min(max(max(n // 4, 512) * row_bytes * 9 // 8, 32 * MIB), workspace.size))
 
 
 def group_width(n: int, vocab_size: int, dtype: torch.dtype, workspace: Workspace) -> int:
