@@ -15,7 +15,9 @@ from fastpref.hf._model.transform import transform_of
 from fastpref.hf._packing.sharing import describe
 
 Outcome = tuple[list[Finding], str]
-_LENGTHS = ((7, 9, 4), (1, 5, 12), (11, 3, 0))
+_LENGTHS = ((7, 9, 4), (1, 5, 12), (11, 3, 0))  # of each prompt and its two completions
+# In 16 bits two largest rounding errors are compared. Over fewer tokens, chance alone can double one of them.
+_NARROW_LENGTHS = ((7, 41, 29), (1, 23, 48), (11, 35, 0))
 
 
 def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
@@ -41,7 +43,8 @@ def check_head(model: Any, backend: BackendName = "auto", seed: int = 0, **input
     return findings, f"V={vocab_size}, scale {scale:g}, softcap {softcap and round(softcap, 4)}"
 
 
-def check_packing(model: Any, backend: BackendName = "auto", seed: int = 0, lengths: Any = _LENGTHS) -> Outcome:
+def check_packing(model: Any, backend: BackendName = "auto", seed: int = 0, lengths: Any = None) -> Outcome:
+    lengths = lengths or (_NARROW_LENGTHS if model.dtype.itemsize == 2 else _LENGTHS)
     handle, sizes = ModelHandle.of(model), [size for row in lengths for size in row]
     parts = _text(model, seed, sum(sizes)).split(sizes)
     note = describe(handle)
