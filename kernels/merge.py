@@ -2,7 +2,8 @@
 
 One program takes BLOCK_M tokens and reads their partials twice, for the maximum and then for the sums, in a fixed
 order: there are no atomics, so the bits do not change from run to run. If one of its rows has moved its shift, the
-program also rescales what was stored for them. Only a row with a log-prob below −33 moves its shift.
+program also rescales what was stored for them. Only a row with a log-prob below −33 moves its shift. The last
+merge writes the log-probs as well, which saves a launch.
 """
 
 import triton
@@ -10,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastpref.kernels.logits import VARYING
-from fastpref.kernels.numerics import MASKED, narrow, shift_for
+from fastpref.kernels.numerics import MASKED, log1p, narrow, shift_for
 from fastpref.kernels.operands import Operands, StateLayout
 from fastpref.kernels.settings import Tile
 
@@ -23,13 +24,15 @@ def _rescale(pointers: tl.tensor, wanted: tl.tensor, factors: tl.tensor) -> None
     tl.store(pointers, narrow(scaled, pointers.dtype.element_ty), wanted)
 
 
-@triton.jit(do_not_specialize=[*VARYING, "tiles"], do_not_specialize_on_alignment=["labels"])
+@triton.jit(do_not_specialize=[*VARYING, "tiles"], do_not_specialize_on_alignment=["labels", "logprobs", "index"])
 def _merge(
     partials: tl.tensor,
     state: tl.tensor,
     labels: tl.tensor,
     stored: tl.tensor,
     summed: tl.tensor,
+    logprobs: tl.tensor,
+    index: tl.tensor,
     n: tl.tensor,
     tiles: tl.tensor,
     vocab_size: tl.tensor,
@@ -75,7 +78,11 @@ def _merge(
     tl.store(fields + STATE.row_max, row_max, live)
     tl.store(fields + STATE.shift, shift, live)
     tl.store(fields + STATE.sumexp_others, sumexp_others, live)
-    tl.store(fields + STATE.log_odds, (label - shift) * out_scale - tl.log(sumexp_others), live)
+    log_odds = (label - shift) * out_scale - tl.log(sumexp_others)
+    tl.store(fields + STATE.log_odds, log_odds, live)
+    if logprobs is not None:
+        targets = rows if index is None else tl.load(index + rows, live, 0)
+        tl.store(logprobs + targets, tl.minimum(log_odds, 0.0) - log1p(tl.exp(-tl.abs(log_odds))), live)
     if STATS:
         tl.store(fields + STATE.moment, moment, live)
         tl.store(fields + STATE.squares, squares, live)
@@ -111,12 +118,15 @@ def merge(
     layout: StateLayout,
     stored: Tensor | None,
     summed: Tensor | None,
+    logprobs: Tensor | None,
+    index: Tensor | None,
     tile: Tile,
 ) -> None:
     """Add `partials` to `state`, and bring the `stored` exponentials to each row's final shift.
 
     `summed` is a running sum of products with earlier exponentials, and is rescaled with them. Without it this scan is
-    the last one, and the label's column of `stored` gets −sumexp_others, times a softcap's derivative.
+    the last one, and the label's column of `stored` gets −sumexp_others, times a softcap's derivative. The
+    log-probs go to the rows `index` of the contiguous `logprobs`, or to all of them.
     """
     planes, tiles, n = partials.shape
     _merge[(-(-n // _BLOCK_M),)](
@@ -125,6 +135,8 @@ def merge(
         labels=operands.labels,
         stored=stored,
         summed=summed,
+        logprobs=logprobs,
+        index=None if logprobs is None else index,
         n=n,
         tiles=tiles,
         vocab_size=operands.weight.shape[0],

@@ -1,4 +1,4 @@
-"""From a finished state to each token's results, and to the terms of its gradient.
+"""From a finished state to each token's statistics, and to the terms of its gradient.
 
 One program takes BLOCK_M tokens, and moves a few dozen bytes for each. The arithmetic is slight: these kernels exist
 because PyTorch would need 25 launches for either.
@@ -26,11 +26,10 @@ def _label_and_mean(
     return own, x, others, (tl.load(fields + STATE.moment, live, 0.0) * out_scale + own * x) / (others + own)
 
 
-@triton.jit(do_not_specialize=["n"], do_not_specialize_on_alignment=["index", "logprobs", "entropy", "others"])
-def _write_results(
+@triton.jit(do_not_specialize=["n"], do_not_specialize_on_alignment=["index", "entropy", "others"])
+def _write_stats(
     state: tl.tensor,
     index: tl.tensor,
-    logprobs: tl.tensor,
     entropy: tl.tensor,
     others: tl.tensor,
     n: tl.tensor,
@@ -42,36 +41,31 @@ def _write_results(
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     live, fields = rows < n, state + rows * STATE.size
     targets = rows if index is None else tl.load(index + rows, live, 0)
-    log_odds = tl.load(fields + STATE.log_odds, live, 0.0)
-    tl.store(logprobs + targets, tl.minimum(log_odds, 0.0) - log1p(tl.exp(-tl.abs(log_odds))), live)
-    if entropy is not None:
-        own, _, sumexp_others, mean = _label_and_mean(fields, live, out_scale, STATE)
-        log_total = log1p(sumexp_others + (own - 1.0))
-        is_top1 = tl.load(fields + STATE.label, live, 0.0) >= tl.load(fields + STATE.row_max, live, 0.0)
-        is_top1 &= sumexp_others >= 0  # a maximum skips NaN, and the sum does not
-        log_squares = log1p(tl.load(fields + STATE.squares, live, 0.0) + (own * own - 1.0))
-        tl.store(entropy + targets, log_total - mean, live)
-        tl.store(others + targets * 3, is_top1.to(tl.float32), live)
-        tl.store(others + targets * 3 + 1, tl.load(fields + STATE.raw_sum, live, 0.0) * mean_scale, live)
-        tl.store(others + targets * 3 + 2, log_squares - 2.0 * log_total, live)
+    own, _, sumexp_others, mean = _label_and_mean(fields, live, out_scale, STATE)
+    log_total = log1p(sumexp_others + (own - 1.0))
+    is_top1 = tl.load(fields + STATE.label, live, 0.0) >= tl.load(fields + STATE.row_max, live, 0.0)
+    is_top1 &= sumexp_others >= 0  # a maximum skips NaN, and the sum does not
+    log_squares = log1p(tl.load(fields + STATE.squares, live, 0.0) + (own * own - 1.0))
+    tl.store(entropy + targets, log_total - mean, live)
+    tl.store(others + targets * 3, is_top1.to(tl.float32), live)
+    tl.store(others + targets * 3 + 1, tl.load(fields + STATE.raw_sum, live, 0.0) * mean_scale, live)
+    tl.store(others + targets * 3 + 2, log_squares - 2.0 * log_total, live)
 
 
-def write_results(
+def write_stats(
     state: Tensor,
     layout: StateLayout,
     index: Tensor | None,
-    logprobs: Tensor,
-    entropy: Tensor | None,
-    others: Tensor | None,
+    entropy: Tensor,
+    others: Tensor,
     *,
     out_scale: float,
     vocab_size: int,
 ) -> None:
     """Write to the rows `index` of contiguous outputs. `others` has is_top1, mean_logit and log_sum_sq_probs."""
-    _write_results[(-(-len(state) // _BLOCK_M),)](
+    _write_stats[(-(-len(state) // _BLOCK_M),)](
         state=state,
         index=index,
-        logprobs=logprobs,
         entropy=entropy,
         others=others,
         n=len(state),

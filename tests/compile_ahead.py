@@ -51,15 +51,17 @@ def launch_everything(case):
     softcap = 30.0 if "softcap" in case.options else None
     weight = torch.empty(vocab_size, hidden_size, dtype=dtype)
     head = Head(weight, bias, logit_scale=1.0, softcap=softcap, temperature=1.0)
-    rows = Rows(torch.empty(n, hidden_size, dtype=dtype), torch.zeros(n, dtype=torch.long))
+    labels = torch.zeros(n, dtype=torch.long)
+    rows = Rows(torch.empty(n, hidden_size, dtype=dtype), labels, slots=labels if stats else None)
     exp_logits, summed = torch.empty(n, padded(vocab_size), dtype=dtype), torch.empty(n, hidden_size)
     state = steps.start_state(head, rows)
-    for outputs in ({}, {"stored": exp_logits}, {"stored": exp_logits, "summed": summed}):
+    results = Results(torch.empty(n), torch.empty(n), torch.empty(n, 3))
+    last = {"logprobs": results.logprobs}
+    for outputs in (last, last | {"stored": exp_logits}, {"stored": exp_logits, "summed": summed}):
         steps.scan(head, rows, state, stats=stats, scratch_bytes=2**20, **outputs)
     steps.logit_grads(head, rows, state, torch.empty(n, 3), exp_logits, entropy=stats, scratch_bytes=0)
     steps.exp_to_grads(head, state, torch.empty(n, 3), exp_logits, exp_logits)
-    results = Results(torch.empty(n), torch.empty(n * stats), torch.empty(n * stats, 3))
-    steps.write_results(head, state, vocab_size, results, rows.labels if stats else None)
+    steps.write_stats(head, state, vocab_size, results, rows.slots)
     steps.gradient_terms(head, state, torch.empty(n), torch.empty(n) if stats else None)
     values = steps.gather_logits(head, rows.hidden, rows.labels[:, None])[:, 0]
     for out, add in ((summed, True), (rows.hidden, False)):

@@ -28,7 +28,7 @@ OTHERS = {
     "_merge",
     "_scale_rows",
     "_sparse_multiply",
-    "_write_results",
+    "_write_stats",
 }
 
 

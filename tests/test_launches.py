@@ -41,9 +41,9 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("method", "frozen", "ignored", "most"),
     [
-        ("dpo", False, 0, 27),
-        ("dpo", True, 0, 28),
-        ("dpo", False, 0.3, 37),
+        ("dpo", False, 0, 25),
+        ("dpo", True, 0, 26),
+        ("dpo", False, 0.3, 35),
         ("rlpr", False, 0, 47),
         ("rlpr", True, 0, 46),
         ("rlpr", False, 0.3, 57),

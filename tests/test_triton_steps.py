@@ -12,7 +12,7 @@ from fastpref._engine import cublas
 from fastpref._engine.backends import torch_backend
 from fastpref._engine.head import Head, padded
 from fastpref._engine.rows import Rows
-from fastpref._engine.softmax_state import Results
+from fastpref._engine.softmax_state import Results, write_logprobs
 from tests.helpers import assert_matches, assert_values, problem
 
 triton_backend = pytest.importorskip("fastpref._engine.backends.triton_backend")
@@ -29,27 +29,27 @@ def assert_close(found, expected, **tolerances):
     torch.testing.assert_close(found, expected, equal_nan=True, **tolerances)
 
 
-def scanned(backend, dtype):
+def scanned(backend, dtype, slots=None, logprobs=None):
     """Row 0 has a banned label, row 1 is all but certain, row 2 moves its shift and row 3 is NaN."""
     torch.manual_seed(0)
     hidden, weight, bias = normal(N, H), normal(V, H) * 0.6, normal(V)
     labels = torch.randint(1, V, (N,)).to(DEVICE)
     labels[0], bias[0], hidden[1], hidden[2], hidden[3] = 0, -math.inf, 8 * weight[labels[1]], 9 * hidden[2], math.nan
     head = Head(weight.to(dtype), bias, logit_scale=1.0, softcap=None, temperature=0.8)
-    rows, stored = Rows(hidden.to(dtype), labels), torch.zeros(N, padded(V), dtype=dtype, device=DEVICE)
+    rows, stored = Rows(hidden.to(dtype), labels, slots), torch.zeros(N, padded(V), dtype=dtype, device=DEVICE)
     state = backend.start_state(head, rows)
-    backend.scan(head, rows, state, stats=True, scratch_bytes=2**20, stored=stored)
+    backend.scan(head, rows, state, stats=True, scratch_bytes=2**20, stored=stored, logprobs=logprobs)
     return head, state, stored
 
 
-@pytest.mark.parametrize("stats", [False, True])
 @pytest.mark.parametrize("scattered", [False, True])
-def test_results(stats, scattered):
-    head, state, _ = scanned(torch_backend, torch.float32)
+def test_results(scattered):
     size, index = (2 * N, torch.arange(N, device=DEVICE) * 2) if scattered else (N, None)
-    found, expected = (Results(*map(state.new_zeros, (size, size * stats, (size * stats, 3)))) for _ in range(2))
-    triton_backend.write_results(head, state, V, found, index)
-    torch_backend.write_results(head, state, V, expected, index)
+    found, expected = (Results.allocate(normal(size), stats=True, filled=False) for _ in range(2))
+    head, state, _ = scanned(triton_backend, torch.float32, index, found.logprobs)
+    triton_backend.write_stats(head, state, V, found, index)
+    write_logprobs(state, expected.logprobs, index)
+    torch_backend.write_stats(head, state, V, expected, index)
     assert_close(found.logprobs, expected.logprobs, rtol=1e-5, atol=0)
     assert_close(found, expected)
     assert -1e-12 < found.logprobs[1 + scattered] < 0

@@ -47,18 +47,17 @@ def logprobs(
     with running_on(hidden.device):
         rows, room = Rows(hidden, labels, None, ids).select(scored), size if positions is None else len(scored)
         saved = hidden.new_empty(_saved_size(hidden, weight, room, call))
+        results = Results.allocate(hidden, stats=call.stats, filled=rows.n == size)
         if call.schedule == "score":
-            state, used = forward.score(backend, head, rows, call.workspace, stats=call.stats), saved
+            state, used = forward.score(backend, head, rows, call.workspace, results), saved
         elif call.schedule == "frozen_head":
             used = _as_rows(saved, rows.n, weight, call)
-            state = forward.frozen_head(backend, head, rows, call.workspace, used, stats=call.stats)
+            state = forward.frozen_head(backend, head, rows, call.workspace, results, used)
         else:
             used = _as_rows(saved, rows.n, weight, call)
-            state = forward.cached(backend, head, rows, call.workspace, used, stats=call.stats)
+            state = forward.cached(backend, head, rows, call.workspace, results, used)
             if positions is None:  # nothing reads the padding, but a compiled graph's outputs must be reproducible
                 used[:, head.vocab_size :].zero_()
-        results = Results.allocate(state, size, stats=call.stats, filled=rows.n == size)
-        backend.write_results(head, state, head.vocab_size, results, rows.slots)
         id_logprobs, id_logits = state.new_empty(0), state.new_empty(0)
         if rows.ids is not None:
             raw = backend.gather_logits(head, rows.hidden, rows.ids)
@@ -83,7 +82,7 @@ def _outputs(
 ) -> tuple[Tensor, ...]:
     call, room = Settings.unpack(None, settings), (labels if positions is None else positions).shape[0]
     state = hidden.new_empty((room, FIELDS), dtype=wide(hidden.dtype))
-    results = Results.allocate(state, labels.shape[0], stats=call.stats, filled=True)
+    results = Results.allocate(hidden, stats=call.stats, filled=True)
     saved = hidden.new_empty(_saved_size(hidden, weight, room, call))
     id_shape = 0 if ids is None else ids.shape
     return *results, state.new_empty(id_shape), state.new_empty(id_shape), state, saved

@@ -25,7 +25,6 @@ from fastpref._engine.context import running_on
 from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.groups import group_width, keep_active_rows
 from fastpref._engine.head import Head
-from fastpref._engine.matmuls import wide
 from fastpref._engine.rows import Rows, upload
 from fastpref._engine.softmax_state import Results
 
@@ -58,9 +57,7 @@ class _SinglePass(torch.autograd.Function):
         backend, head = call.load_backend(weight, len(scored)), call.head(weight, bias)
         grouped, sizes = np.concatenate(groups), [len(group) for group in groups]
         order = upload(np.concatenate([grouped, np.setdiff1d(scored, grouped, assume_unique=True)]), hidden.device)
-        results = Results.allocate(
-            hidden.new_empty(0, dtype=wide(hidden.dtype)), batch.n, stats=call.stats, filled=False
-        )
+        results = Results.allocate(hidden, stats=call.stats, filled=False)
         guesses = Guesses(loss_fn, results[: 1 + call.stats], inputs.shape, order, check=check)
         grads = Grads.allocate(head, hidden, len(grouped), ctx.needs_input_grad[:3])
 
@@ -68,9 +65,7 @@ class _SinglePass(torch.autograd.Function):
         states, has_grads = _run_groups(backend, head, call, batch, indices, results, guesses, grads)
         if (done := sum(len(state) for state in states)) < len(scored):
             with running_on(hidden.device):
-                rows = batch.take(order[done:])
-                states.append(forward.score(backend, head, rows, call.workspace, stats=call.stats))
-                backend.write_results(head, states[-1], head.vocab_size, results, rows.slots)
+                states.append(forward.score(backend, head, batch.take(order[done:]), call.workspace, results))
 
         ctx.settings, ctx.scored = call, scored
         state, guessed = torch.cat(states)[order.argsort()], (*guesses.made, *grads) if has_grads else [None] * 5
@@ -123,8 +118,7 @@ def _run_groups(
     for index, (n, width) in zip(groups, shapes, strict=True):
         rows, stored = batch.take(index), buffer[: n * width].view(n, width)
         with running_on(device):
-            states.append(state := forward.cached(backend, head, rows, call.workspace, stored, stats=call.stats))
-            backend.write_results(head, state, head.vocab_size, results, index)
+            states.append(state := forward.cached(backend, head, rows, call.workspace, results, stored))
         if (grad_output := guesses.advance(n)) is None:  # under the caller's autocast, as the loss itself will be
             log.info("loss_fn couples its units, so backward will recompute the logits")
             return states, False

@@ -22,7 +22,7 @@ from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.head import Head
 from fastpref._engine.matmuls import wide
 from fastpref._engine.rows import Rows
-from fastpref._engine.softmax_state import FIELDS, MASKED, Results, SoftmaxState, settle, update_shift
+from fastpref._engine.softmax_state import FIELDS, MASKED, Results, SoftmaxState, settle, update_shift, write_logprobs
 
 
 class ShardedLogprobs(torch.autograd.Function):
@@ -38,13 +38,15 @@ class ShardedLogprobs(torch.autograd.Function):
         call, shard, scored, size = inputs.settings, inputs.shard, inputs.positions.numpy(), hidden.shape[0]
         head, backend = call.head(weight, bias, shard.start), call.load_backend(weight, len(scored))
         state = hidden.new_empty((0, FIELDS), dtype=wide(hidden.dtype))
-        results = Results.allocate(state, size, stats=call.stats, filled=len(scored) == size)
+        results = Results.allocate(hidden, stats=call.stats, filled=len(scored) == size)
         id_logprobs, id_logits = state.new_zeros(0 if ids is None else ids.shape), None
         if len(scored):
             with running_on(hidden.device):
                 rows = Rows(hidden, inputs.labels, None, ids).select(scored)
                 state = _merged_state(backend, head, rows, shard, call)
-                backend.write_results(head, state, shard.vocab_size, results, rows.slots)
+                write_logprobs(state, results.logprobs, rows.slots)
+                if call.stats:
+                    backend.write_stats(head, state, shard.vocab_size, results, rows.slots)
                 if rows.ids is not None:
                     raw = _reduced(backend.gather_logits(head, rows.hidden, rows.ids), shard)
                     id_logprobs = rows.spread(sparse.id_logprobs(head, state, rows.ids, raw), size)

@@ -37,6 +37,10 @@ class Rows(NamedTuple):
         """These rows' entries of a tensor over the batch."""
         return values if self.slots is None else values.index_select(0, self.slots)
 
+    def output_for(self, block: slice, out: Tensor | None) -> Tensor | None:
+        """What the slots of `part(block)` refer to, of an output over the batch."""
+        return out[block] if out is not None and self.slots is None and block.stop - block.start < self.n else out
+
     def spread(self, values: Tensor, size: int) -> Tensor:
         """The inverse of `gather`, with zeros for the rest of the batch."""
         if self.slots is None:

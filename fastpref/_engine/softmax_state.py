@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastpref._engine.head import Head
+from fastpref._engine.matmuls import wide
 
 HEADROOM = 48 * math.log(2)
 """How far a logit may exceed the shift. Sums of e² then stay finite in float32 for any vocabulary."""
@@ -52,20 +53,26 @@ class Results(NamedTuple):
     others: Tensor  # [n, 3] of is_top1, mean_logit and log_sum_sq_probs
 
     @classmethod
-    def allocate(cls, state: Tensor, size: int, *, stats: bool, filled: bool) -> "Results":
-        """For a batch of `size`. Unless every row will be `filled`, they start at 0."""
-        new = state.new_empty if filled else state.new_zeros
+    def allocate(cls, hidden: Tensor, *, stats: bool, filled: bool) -> "Results":
+        """For a whole batch. Unless every row will be `filled`, they start at 0."""
+        new, size, dtype = hidden.new_empty if filled else hidden.new_zeros, hidden.shape[0], wide(hidden.dtype)
         if stats:
-            return cls(new(size), new(size), new((size, 3)))
-        return cls(new(size), state.new_empty(0), state.new_empty((0, 3)))
+            return cls(new(size, dtype=dtype), new(size, dtype=dtype), new((size, 3), dtype=dtype))
+        return cls(new(size, dtype=dtype), hidden.new_empty(0, dtype=dtype), hidden.new_empty((0, 3), dtype=dtype))
+
+    @property
+    def has_stats(self) -> bool:
+        return self.entropy.numel() > 0
 
 
-def write_results(head: Head, table: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
-    """Write to the rows `index` of `out`, or to all of them. `vocab_size` is that of the whole head."""
+def write_logprobs(table: Tensor, out: Tensor, index: Tensor | None) -> None:
+    """Write to the rows `index` of `out`, or to all of them."""
+    out[slice(None) if index is None else index] = torch.nn.functional.logsigmoid(SoftmaxState.of(table).log_odds)
+
+
+def write_stats(head: Head, table: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
+    """The same for the other results. `vocab_size` is that of the whole head."""
     state, rows = SoftmaxState.of(table), slice(None) if index is None else index
-    out.logprobs[rows] = torch.nn.functional.logsigmoid(state.log_odds)
-    if out.entropy.numel() == 0:
-        return
     own, _, mean = _label_and_mean(state, head)
     log_total = (state.sumexp_others + (own - 1)).log1p()
     is_top1 = (state.label >= state.row_max) & (state.sumexp_others >= 0)  # a maximum skips NaN, and the sum does not

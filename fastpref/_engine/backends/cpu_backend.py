@@ -21,7 +21,7 @@ CHUNK_BYTES = 4 * MIB * max(torch.get_num_threads(), 2)  # so that a chunk stays
 _MOST_TOKENS = 2048  # likewise for the packed hidden states, which every block of the vocabulary reads
 
 # These are a few values a token, so PyTorch is as fast.
-write_results, gradient_terms = softmax_state.write_results, softmax_state.gradient_terms
+write_stats, gradient_terms = softmax_state.write_stats, softmax_state.gradient_terms
 
 
 def start_state(head: Head, rows: Rows) -> Tensor:
@@ -40,10 +40,13 @@ def scan(
     scratch_bytes: int,
     stored: Tensor | None = None,
     summed: Tensor | None = None,
+    logprobs: Tensor | None = None,
 ) -> None:
     for block in cut_evenly(rows.n, _MOST_TOKENS):
         outputs = (None if tensor is None else tensor[block] for tensor in (stored, summed))
         _kernels.scan(*_operands(head, rows.part(block), state[block]), stats, *outputs)
+    if logprobs is not None:
+        softmax_state.write_logprobs(state, logprobs, rows.slots)
 
 
 def logit_grads(

@@ -31,15 +31,18 @@ class Backend(Protocol):
         scratch_bytes: int,
         stored: Tensor | None = None,
         summed: Tensor | None = None,
+        logprobs: Tensor | None = None,
     ) -> None:
         """Add these columns to the state, and write their e, times a softcap's derivative, to `stored`.
 
         `summed` is a running sum of products with earlier values of e, and is rescaled where a shift moves. Without it,
         a scan that stores is taken to be the last, and puts `label_entry` in the label's column instead of 0.
+
+        The last scan may be given the batch's contiguous `logprobs`, and then writes each row's to its slot.
         """
 
-    def write_results(self, head: Head, state: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
-        """`softmax_state.write_results`: the log-probs and statistics of a finished state, to rows `index` of `out`."""
+    def write_stats(self, head: Head, state: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
+        """`softmax_state.write_stats`: the statistics of a finished state, to rows `index` of `out`."""
 
     def gradient_terms(self, head: Head, state: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> Tensor:
         """`softmax_state.gradient_terms`: the three numbers a row that determine the gradient of its logits."""

@@ -17,7 +17,8 @@ from fastpref._engine.softmax_state import (
     label_entry,
     settle,
     update_shift,
-    write_results,
+    write_logprobs,
+    write_stats,
 )
 from fastpref._engine.workspace import MIB, cut, cut_evenly
 
@@ -32,7 +33,7 @@ __all__ = [
     "scan",
     "sparse_multiply_into",
     "start_state",
-    "write_results",
+    "write_stats",
 ]
 
 CHUNK_BYTES = 320 * MIB
@@ -63,6 +64,7 @@ def scan(
     scratch_bytes: int,
     stored: Tensor | None = None,
     summed: Tensor | None = None,
+    logprobs: Tensor | None = None,
 ) -> None:
     row_blocks, column_blocks = _blocks(head, rows, scratch_bytes)
     for block in row_blocks:
@@ -80,6 +82,8 @@ def scan(
             if summed is not None:
                 summed[block] *= factors[0]
     settle(state, head.out_scale)
+    if logprobs is not None:
+        write_logprobs(state, logprobs, rows.slots)
     if stored is not None and summed is None:
         _put_at_labels(stored, head, rows, label_entry(SoftmaxState.of(state), head)[:, None])
 

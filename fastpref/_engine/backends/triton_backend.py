@@ -31,7 +31,7 @@ __all__ = [
     "scan",
     "sparse_multiply_into",
     "start_state",
-    "write_results",
+    "write_stats",
 ]
 
 LAYOUT = StateLayout(FIELDS, HEADROOM, **{name: position for position, name in enumerate(SoftmaxState._fields)})
@@ -60,23 +60,23 @@ def scan(
     scratch_bytes: int,
     stored: Tensor | None = None,
     summed: Tensor | None = None,
+    logprobs: Tensor | None = None,
 ) -> None:
     tile = tile_for(_operands(head, rows), storing=stored is not None, stats=stats)
     row_bytes = 4 * math.prod(scan_kernel.partials_shape(head.vocab_size, 1, tile, stats=stats))
     blocks = cut_evenly(rows.n, max(min(scratch_bytes, _MOST_PARTIALS) // row_bytes, tile.block_m))
     for block in blocks:
-        operands = _operands(head, rows.part(block))
+        operands = _operands(head, part := rows.part(block))
         own, out, sums = (t if t is None or len(blocks) == 1 else t[block] for t in (state, stored, summed))
         assert own is not None
         partials = scan_kernel.scan(operands, own, LAYOUT, out, tile, stats=stats)
-        merge.merge(operands, partials, own, LAYOUT, out, sums, tile)
+        merge.merge(operands, partials, own, LAYOUT, out, sums, rows.output_for(block, logprobs), part.slots, tile)
         del partials  # before the next block allocates its own
 
 
-def write_results(head: Head, state: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
-    statistics = (out.entropy, out.others) if out.entropy.numel() else (None, None)
-    token_values.write_results(
-        state, LAYOUT, index, out.logprobs, *statistics, out_scale=head.out_scale, vocab_size=vocab_size
+def write_stats(head: Head, state: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
+    token_values.write_stats(
+        state, LAYOUT, index, out.entropy, out.others, out_scale=head.out_scale, vocab_size=vocab_size
     )
 
 
