@@ -6,8 +6,9 @@
 
 namespace fastpref {
 
-// Tuned on an AMD EPYC with AVX-512. A tile is 48 KiB, and BLOCK_K rows of a panel fit in L2 beside the staged rows.
-constexpr int64_t BLOCK_M = 192, BLOCK_N = 64, BLOCK_K = 1024;
+// Tuned on AMD EPYCs. On x86 a panel is four vectors wide, which the micro-kernel sums at once. It would take a wider
+// one in several strided passes, and be a tenth slower.
+constexpr int64_t BLOCK_M = 192, BLOCK_N = LANES == 8 ? 32 : 64, BLOCK_K = 1024;
 // ATen compiles and keeps a micro-kernel for each shape, so sizes are padded to these steps. AMX needs that of K.
 constexpr int64_t STEP_M = 8, STEP_N = 16, STEP_K = 32;
 
