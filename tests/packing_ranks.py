@@ -16,6 +16,7 @@ from fastpref import hf
 from tests.helpers import assert_gradient, assert_values
 from tests.models import with_lora
 from tests.packing import build, one_by_one, padded, random_rows
+from tests.zero_3 import engine_for
 
 ROLLOUTS = [[*range(10, 40), rollout, 7] for rollout in range(60, 66)]
 EMPTY = tuple(torch.full((1, 3), value) for value in (0, -100, 0))
@@ -36,14 +37,6 @@ def shard(model, *, mixers=False):
     return fully_shard(model, mesh=mesh)
 
 
-def zero_3(model):
-    import deepspeed
-
-    settings = {"stage": 3, "stage3_param_persistence_threshold": 0}
-    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": settings, "zero_allow_untested_optimizer": True}
-    return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.0), config=config)[0]
-
-
 def check(family, wrap, *, reentrant=None, lora=False):
     torch.manual_seed(0)
     single = with_lora(build(family), target_modules="all-linear") if lora else build(family)
@@ -57,12 +50,12 @@ def check(family, wrap, *, reentrant=None, lora=False):
         expected = [one_by_one(single, *batch) for batch in batches]
         (sum(values.sum() for values in expected) / 2).backward()
         actual = hf.model_logprobs(wrapped, *batches[dist.get_rank()], pack=True)
-        wrapped.backward(actual.sum()) if wrap is zero_3 else actual.sum().backward()
+        wrapped.backward(actual.sum()) if wrap is engine_for else actual.sum().backward()
         assert_values(actual, expected[dist.get_rank()], 1e-4)
         assert_gradient(gradient_of(wrapped), gradient_of(single), 1e-3)
         dist.all_gather_object(counts := [0, 0], len(passes))
         assert counts[0] == counts[1]
-        if wrap is zero_3:
+        if wrap is engine_for:
             wrapped.step()
         if wrap is not DistributedDataParallel and dist.get_rank() == 0:  # as a logger does, which brings a new trial
             model.base_model.register_forward_pre_hook(lambda *unused: None)
@@ -91,8 +84,8 @@ def ddp_and_fsdp2():
 
 
 def under_zero_3():
-    check("lfm2", zero_3)
-    check("bloom", zero_3)
+    check("lfm2", engine_for)
+    check("bloom", engine_for)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Whole trainings in two processes on a CPU: `torchrun --nproc-per-node 2 trl_two_ranks.py FOLDER STRATEGY...`."""
 
-import importlib
 import os
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fastpref
 from tests.trainers import ROWS, assert_same_logs, build, logs_of
+from tests.zero_3 import skip_the_extension
 
 ZERO_3 = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
@@ -88,8 +88,8 @@ if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     let_accelerate_shard_on_a_cpu()
     for strategy in sys.argv[2:]:
-        if strategy == "zero3":  # gloo needs no help from an extension that takes minutes to compile
-            importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+        if strategy == "zero3":
+            skip_the_extension()
         with mock.patch.dict(os.environ):  # Accelerate keeps its choice there
             main(strategy, Path(sys.argv[1]) / strategy)
         print("passed", strategy, flush=True)

@@ -20,6 +20,7 @@ from fastpref._tools.tiny import byte_tokenizer
 from fastpref._tools.verify.cases import schedules_run
 from tests.helpers import assert_gradient, assert_values, problem
 from tests.models import V, tiny, with_lora
+from tests.zero_3 import engine_for
 
 CALLS = ("stats", "pairs", "loss", "packed loss", "support")
 WORKSPACE_MIB = 0.02  # holds one pair's exponentials, but not two
@@ -179,14 +180,10 @@ def sharded_scorer():
 def zero_3():
     import deepspeed
 
-    settings = {"stage": 3, "stage3_param_persistence_threshold": 0}
-    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": settings, "zero_allow_untested_optimizer": True}
     for tied in (False, True):
         torch.manual_seed(0)
         model = copy.deepcopy(single := tiny("granite", tie_word_embeddings=tied).train())
-        engine, *_ = deepspeed.initialize(
-            model=model, optimizer=torch.optim.SGD(model.parameters(), 0.0), config=config
-        )
+        engine = engine_for(model)
         with pytest.raises(ValueError, match="ZeRO-3"):
             fastpref.token_logprobs(torch.ones(1, 32), model.lm_head.weight, torch.tensor([0]))
         for call, idle in zip(CALLS, (tied, tied, not tied, not tied, False), strict=True):
