@@ -6,8 +6,7 @@
 
 namespace fastpref {
 
-// Tuned on AMD EPYCs. On x86 a panel is four vectors wide, which the micro-kernel sums at once. It would take a wider
-// one in several strided passes, and be a tenth slower.
+// Tuned on AMD EPYCs, where a panel is four vectors wide. Under AVX2, one of eight vectors is up to a tenth slower.
 constexpr int64_t BLOCK_M = 192, BLOCK_N = LANES == 8 ? 32 : 64, BLOCK_K = 1024;
 // ATen compiles and keeps a micro-kernel for each shape, so sizes are padded to these steps. AMX needs that of K.
 constexpr int64_t STEP_M = 8, STEP_N = 16, STEP_K = 32;
