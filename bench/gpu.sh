@@ -93,13 +93,13 @@ trap 'kill $! 2>/dev/null; exit 130' INT TERM
 
 step verify 85 verify
 step heads 135 first_heads
-step gpu-tests 110 tests tests/test_gpu.py tests/test_triton_steps.py
-step packed-attention 45 python -m pytest -v --tb=short tests/test_packing_gpu.py
+step gpu-tests 110 tests tests/kernels/test_gpu.py tests/kernels/test_triton_steps.py
+step packed-attention 45 python -m pytest -v --tb=short tests/hf/test_packing_gpu.py
 step step 75 whole_step step --loop plain --training full
 
 if [ "$full" ]; then
   # On a GPU the whole suite runs the compiled kernels.
-  step all-tests 1500 tests -m "not hub" --ignore tests/test_compile_ahead.py --ignore tests/test_distributed.py
+  step all-tests 1500 tests -m "not hub" --ignore tests/kernels/test_compile_ahead.py --ignore tests/hf/test_distributed.py
   step other-heads 600 heads other-heads --head 0.5B 8B
   step objectives-peers 600 heads objectives-peers rlpr rlpr-frozen gspo sft gather replay reward --workspace-share 0.25
   step lean 90 heads lean dpo --workspace-mib 256 --peers trl

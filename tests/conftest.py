@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.helpers", "tests.trainers")
+pytest.register_assert_rewrite("tests.support.helpers", "tests.support.trainers")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported

@@ -1,0 +1,25 @@
+import importlib.util
+
+import pytest
+
+from tests.support.helpers import torchrun
+
+pytestmark = pytest.mark.slow
+
+
+def run(*scenarios, **environment):
+    done = torchrun("tests/ranks/models.py", *scenarios, **environment)
+    assert done.stdout.count("passed") == 2 * len(scenarios)
+
+
+def test_ddp_and_fsdp2():
+    run("data_parallel", "a_model_that_changes", "fsdp_casts_do_not_round_the_logprobs", "sharded_scorer")
+
+
+def test_vocabulary_parallel_and_global_statistics():
+    run("std_filter", "global_token_count", "vocabulary_parallel", TRITON_INTERPRET="1")
+
+
+@pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
+def test_zero_3():
+    run("zero_3", DS_ACCELERATOR="cpu")

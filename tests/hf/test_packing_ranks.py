@@ -1,0 +1,18 @@
+"""Packing in two processes, with hybrids and with models that run in buckets."""
+
+import importlib.util
+
+import pytest
+
+from tests.support.helpers import torchrun
+
+pytestmark = pytest.mark.slow
+
+
+def test_ddp_and_fsdp2():
+    assert torchrun("tests/ranks/packing.py", "ddp_and_fsdp2").stdout.count("passed") == 2
+
+
+@pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
+def test_zero_3():
+    assert torchrun("tests/ranks/packing.py", "under_zero_3", DS_ACCELERATOR="cpu").stdout.count("passed") == 2

@@ -1,0 +1,191 @@
+"""The prefix tree, its buckets and attention over it, with no model."""
+
+import time
+import timeit
+from itertools import combinations_with_replacement, pairwise
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from fastpref.hf._packing import attention, kernels, segments
+from fastpref.hf._packing.buckets import by_length
+from fastpref.hf._packing.segments import Reach
+from fastpref.hf._packing.tree import PrefixTree, ranges
+from tests.support.packing import random_rows
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_distinct_prefix_is_one_node(seed):
+    rows = random_rows(seed, count=12, vocabulary=3 if seed % 2 else 70_000)
+    tree = PrefixTree.of_sequences(rows)
+    prefixes = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
+    first_seen = {prefix: node for node, prefix in enumerate(dict.fromkeys(prefixes))}
+    assert tree.nodes.tolist() == [first_seen[prefix] for prefix in prefixes]
+    assert tree.tokens.tolist() == [prefix[-1] for prefix in first_seen]
+    assert tree.positions.tolist() == [len(prefix) - 1 for prefix in first_seen]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_buckets_in_step_are_three_with_the_least_padding(seed):
+    lengths = np.random.default_rng(seed).integers(1, 30, 1 + seed)
+    buckets, ordered = by_length(np.arange(len(lengths)), lengths, in_step=True), np.sort(lengths)
+    assert len(buckets) == 3
+    assert sorted(np.concatenate(buckets)) == list(range(len(lengths)))
+    splits = (np.split(ordered, cuts) for cuts in combinations_with_replacement(range(len(lengths)), 2))
+    least = min(sum(len(part) * part.max(initial=0) for part in parts) for parts in splits)
+    assert sum(len(rows) * lengths[rows].max(initial=0) for rows in buckets) == least
+
+
+@pytest.mark.slow
+def test_building_is_linear_up_to_a_million_tokens():
+    def seconds(rows):
+        lengths = np.arange(1, rows + 1)  # each row continues the one before, which gives the deepest tree
+        flat = ranges(0 * lengths, lengths)
+        return min(timeit.repeat(lambda: PrefixTree.of(flat, lengths), timer=time.process_time, number=1, repeat=3))
+
+    assert seconds(1414) < 40 * seconds(354)  # for 16 times the tokens
+
+
+def dense_attention(tree, q, k, v, reach, softcap=None, sinks=None):
+    """With one mask over the whole tree."""
+    seen, positions = torch.zeros(len(q), len(q), dtype=torch.bool), torch.from_numpy(tree.positions)
+    for start, length in zip(tree.starts, tree.lengths, strict=True):
+        nodes = torch.from_numpy(tree.nodes[start : start + length])
+        seen[nodes[:, None], nodes] = True
+    distance = positions[:, None] - positions
+    seen &= (distance >= 0) & (distance < (reach.window or torch.inf))
+    if reach.chunk:
+        seen &= positions[:, None] // reach.chunk == positions // reach.chunk
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[-1] ** -0.5
+    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~seen.to(q.device), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(q)], v)
+
+
+def assert_attends(seed, reach, *, sinks=False, value_dim=8, dtype=torch.float32, device="cpu", **options):
+    tree = PrefixTree.of_sequences(random_rows(seed, count=7, longest=70))
+    shapes = [(tree.num_tokens, *shape) for shape in ((4, 8), (2, 8), (2, value_dim))] + [(4,)] * sinks
+    inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    found = attention.TreeAttention(tree)(*inputs[:3], reach, sinks=inputs[3] if sinks else None, **options)
+    expected = dense_attention(tree, *exact[:3], reach, sinks=exact[3] if sinks else None, **options)
+    grad = torch.randn_like(found)
+    ours = [found, *torch.autograd.grad(found, inputs, grad)]
+    truth = [expected, *torch.autograd.grad(expected, exact, grad.double())]
+    for actual, wanted in zip(ours, truth, strict=True):
+        assert (actual - wanted).norm() <= (1e-5 if dtype == torch.float32 else 1.5e-2) * wanted.norm()
+
+
+REACHES = [Reach(), Reach(window=20), Reach(chunk=50)]
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("reach", REACHES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention(reach, sinks, dtype, device):
+    for seed in range(3):
+        assert_attends(seed, reach, sinks=sinks, dtype=dtype, device=device)
+
+
+@pytest.mark.parametrize("reach", REACHES)
+@pytest.mark.parametrize(
+    "options", [{"softcap": 1.5}, {"softcap": 1.5, "sinks": True}, {"value_dim": 4}, {"value_dim": 16}], ids=str
+)
+def test_attention_with_other_options(reach, options, monkeypatch, device):
+    monkeypatch.setattr(segments, "TILE", 16)
+    assert_attends(3, reach, device=device, **options)
+
+
+def test_dropout_draws_the_same_in_the_backward_pass():
+    tree = PrefixTree.of_sequences([[1, 2, 3], [1, 2, 4, 5]])
+    inputs = [torch.randn(5, 2, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+
+    def attend(*inputs, dropout=0.5):
+        torch.manual_seed(0)
+        return attention.TreeAttention(tree)(*inputs, Reach(), dropout=dropout)
+
+    assert not torch.allclose(attend(*inputs), attend(*inputs, dropout=0.0))
+    assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
+
+
+class FlashRules:
+    """The two GPU operators on a CPU, as FlashAttention defines them. The real schemas check the arguments."""
+
+    def __init__(self):
+        self.copied = []
+
+    def weights(self, q, k, query_offsets, key_offsets, most_queries, most_keys, options):
+        assert query_offsets.dtype == key_offsets.dtype == torch.int32
+        assert (query_offsets.diff().max(), key_offsets.diff().max()) == (most_queries, most_keys)
+        self.copied.append(len(k))
+        left, right, seen = options["window_size_left"], options["window_size_right"], []
+        for (a, b), (c, d) in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True):
+            ahead = torch.arange(c - d, 0) - torch.arange(a - b, 0)[:, None]  # the last query meets the last key
+            seen.append((ahead <= right) & ((ahead >= -left) | (left < 0)))
+        scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * options["scale"]
+        return scores.masked_fill(~torch.block_diag(*seen), -torch.inf)
+
+    def on_meta(self, operator, arguments, options):
+        operator(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in arguments), **options)
+
+    def _flash_attention_forward(self, *arguments, **options):
+        self.on_meta(torch.ops.aten._flash_attention_forward, arguments, options)
+        q, k, v, *sizes = arguments[:7]
+        scores = self.weights(q, k, *sizes, options)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.repeat_interleave(2, 1)), scores.logsumexp(-1)
+
+    def _flash_attention_backward(self, *arguments, **options):
+        self.on_meta(torch.ops.aten._flash_attention_backward, arguments, options)
+        grad, q, k, v, out, lse, *sizes = arguments[:10]
+        assert lse.is_contiguous()
+        p = (self.weights(q, k, *sizes, options) - lse[..., None]).exp()
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        of_scores = p * (torch.einsum("qhd,khd->hqk", grad, v) - (grad * out).sum(-1).T[..., None]) * options["scale"]
+        of_keys = torch.einsum("hqk,qhd->khd", of_scores, q), torch.einsum("hqk,qhd->khd", p, grad)
+        return torch.einsum("hqk,khd->qhd", of_scores, k), *(x.unflatten(1, (2, 2)).sum(2) for x in of_keys)
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("reach", REACHES)
+def test_the_gpu_calls_under_flash_attentions_rules(reach, sinks, monkeypatch):
+    monkeypatch.setattr(kernels, "aten", rules := FlashRules())
+    monkeypatch.setattr(attention, "_choose_kernel", lambda *unused: "varlen")
+    monkeypatch.setattr(segments, "GATHERED_KEYS", 0)
+    assert_attends(1, reach, sinks=sinks)
+    assert rules.copied
+
+
+def test_a_gpu_block_copies_a_bounded_number_of_keys():
+    prompt = np.arange(2048)
+    tree = PrefixTree.of_sequences([np.r_[prompt, [rollout] * 16] for rollout in range(64)])
+    blocks = segments.varlen_blocks(tree, Reach(), torch.device("cpu"))
+    assert max(len(block.keys) for block in blocks[:-1]) <= segments.GATHERED_KEYS
+    assert sum(block.queries.stop - block.queries.start for block in blocks) == tree.num_tokens
+
+
+def test_amd_never_takes_the_varlen_kernel(monkeypatch):
+    query = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16, shape=(9, 4, 64), device=torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert attention._choose_kernel(query, query, kernels.Softmax(1.0, 4), None) == "varlen"
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert attention._choose_kernel(query, query, kernels.Softmax(1.0, 4), None) == "sdpa"
+
+
+@pytest.mark.parametrize("reach", REACHES)
+def test_the_kernel_that_amd_takes(reach, monkeypatch):
+    monkeypatch.setattr(attention, "_choose_kernel", lambda *unused: "sdpa")
+    assert_attends(2, reach)
+
+
+def test_a_cpu_reads_a_prompt_once_for_all_later_rollouts_and_builds_no_mask(monkeypatch):
+    monkeypatch.setattr(kernels, "_seen", None)
+    tree = PrefixTree.of_sequences([[*range(100), rollout // 2, rollout] for rollout in (0, 2, 3, 4, 5)])
+    prefixes = [block for block in segments.cpu_blocks(tree, Reach()) if block.merges]
+    assert [(block.queries, block.keys) for block in prefixes] == [(slice(102, 108), slice(0, 100))]
+    attention.TreeAttention(tree)(*torch.randn(3, 108, 2, 8, requires_grad=True), Reach()).sum().backward()

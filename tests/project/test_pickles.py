@@ -1,0 +1,41 @@
+"""Public objects that the first release pickled."""
+
+import io
+import pickle
+
+import pytest
+import transformers
+
+import fastpref
+from fastpref._tools.tiny import byte_tokenizer
+from tests.support.helpers import ROOT, assert_values, python
+
+STORED = ROOT / "tests" / "stored" / "objects_1.pickle"
+
+
+def test_they_open_and_still_work():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=258, tie_word_embeddings=True, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    # The file only names Transformers' objects, whose pickles change with its releases.
+    outside = {"model": model, "decoder": model.model, "tokenizer": byte_tokenizer()}
+
+    class Unpickler(pickle.Unpickler):
+        persistent_load = outside.get
+
+    stored = Unpickler(io.BytesIO(STORED.read_bytes())).load()
+    model.load_state_dict(stored.pop("weights"))
+    rewards = stored.pop("rewards")
+    for name, value in stored.items():
+        module = next(module for module in (fastpref, fastpref.hf, fastpref.trl) if name in module.__all__)
+        assert type(value) is getattr(module, name)
+    assert_values(stored["RewardModel"](stored["PackedBatch"]), rewards)
+    assert_values(stored["RLPRScorer"](["Q"], [["<answer>1</answer>"]], ["1"]).rewards, stored["RLPRScores"].rewards)
+    ids = stored["RLPRScorer"].tokenizer(["<answer>1</answer>"])["input_ids"]
+    assert stored["RLPRReward"](["Q"], ids, reference=["1"]) == pytest.approx(stored["RLPRScores"].rewards[0].tolist())
+    assert list(stored["TokenBudgetSampler"]) == [[0, 1], [2]]
+
+
+@pytest.mark.slow
+def test_they_open_before_fastpref_is_imported():
+    python("-c", r"import pickle; print(pickle.loads(b'cfastpref.hf._batch\nPackedBatch\n.'))")

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.helpers import torchrun
-
-
-@pytest.mark.slow
-def test_a_head_split_over_two_ranks():
-    assert torchrun("tests/two_ranks_vocab.py", TRITON_INTERPRET="1").stdout.count("passed") == 2

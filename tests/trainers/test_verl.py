@@ -1,0 +1,145 @@
+"""The verl plug-in against verl's own code. `.ci/run verl` makes an environment for these tests."""
+
+import contextlib
+import sys
+import types
+
+import pytest
+import torch
+
+import fastpref.verl
+from fastpref._tools.verify.cases import schedules_run
+from tests.support.helpers import ROOT, assert_gradient, assert_values, problem, python, torchrun
+
+chunked = pytest.importorskip("verl.utils.experimental.torch_functional")
+kernel = pytest.importorskip("verl.utils.kernel.linear_cross_entropy")
+pytestmark = pytest.mark.slow
+FusedLinearForPPO = chunked.FusedLinearForPPO
+STOCK_FORWARD, STOCK_KERNEL = FusedLinearForPPO.forward, kernel.linear_cross_entropy
+OWNERS = """
+import verl
+from verl.utils.experimental.torch_functional import FusedLinearForPPO
+from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy as kernel
+for function in (FusedLinearForPPO.forward, getattr(kernel, "func", None) or kernel.__self__):
+    print(function.__module__.split(".")[0])
+"""
+
+
+@pytest.fixture(autouse=True)
+def _unpatch():
+    yield
+    FusedLinearForPPO.forward, kernel.linear_cross_entropy = STOCK_FORWARD, STOCK_KERNEL
+
+
+@pytest.fixture
+def _verl_s_kernels_on_a_cpu(monkeypatch):
+    """Triton interprets them. Their launcher asserts a GPU, and sums into memory that it has not cleared."""
+    monkeypatch.setattr(torch.cuda.nvtx, "range", contextlib.nullcontext)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch, "empty", torch.zeros)
+    native = pytest.importorskip("triton.runtime.interpreter")._interpreter
+    store = native.store  # the interpreter makes integers of a mask that has a scalar comparison in it
+    monkeypatch.setattr(native, "store", lambda pointers, values, mask: store(pointers, values, mask.astype(bool)))
+
+
+def run(function, hidden, weight, *others):
+    """The log-probs, the entropy, and both gradients of an uneven sum of the two."""
+    values = function(hidden, weight, *others)
+    loss = sum((each * torch.linspace(0.5, 2, each.numel()).view(each.shape)).sum() for each in values)
+    return values, torch.autograd.grad(loss, (hidden, weight))
+
+
+def assert_same(ours, theirs):
+    for actual, expected in zip(ours[0], theirs[0], strict=True):
+        assert actual.shape == expected.shape
+        assert_values(actual, expected)
+    for actual, expected in zip(ours[1], theirs[1], strict=True):
+        assert_gradient(actual, expected)
+
+
+@pytest.mark.parametrize("shape", [(9,), (2, 7)])
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_the_default_path_matches_verl_s(shape, temperature):
+    inputs = *problem(*shape), temperature
+    theirs = run(FusedLinearForPPO(chunk_size=4), *inputs)
+    fastpref.verl.patch()
+    assert FusedLinearForPPO.forward is not STOCK_FORWARD
+    assert_same(run(FusedLinearForPPO(chunk_size=4), *inputs), theirs)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="interprets verl's kernels")
+@pytest.mark.parametrize(
+    ("states", "labels", "reduction"),
+    [((16,), (16,), "none"), ((2, 8), (2, 8), "Sum"), ((16, 1), (1, 16), "none"), ((2, 8), (2, 8), "mean")],
+)
+def test_the_triton_path_matches_verl_s_own_kernels(request, monkeypatch, states, labels, reduction):
+    hidden, weight = torch.randn(*states, 128, requires_grad=True), (torch.randn(1024, 128) / 4).requires_grad_()
+    inputs = hidden, weight, torch.randint(1024, labels), 0.6, reduction
+    fastpref.verl.patch()
+    ours = run(kernel.linear_cross_entropy, *inputs)
+    request.getfixturevalue("_verl_s_kernels_on_a_cpu")
+    theirs = run(STOCK_KERNEL, *inputs)
+    monkeypatch.undo()
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(("bonus", "later"), [(False, "frozen_head"), (True, "cached")])
+def test_a_frozen_head_s_schedule_follows_the_entropy_bonus(bonus, later):
+    hidden, weight, labels = problem(5)
+    fastpref.verl.patch()
+    with schedules_run() as ran:
+        for _ in range(2):
+            logprobs, entropy = FusedLinearForPPO()(hidden, weight.detach(), labels)
+            (logprobs + entropy if bonus else logprobs).sum().backward()
+    assert ran == ["frozen_head", later]
+
+
+def test_a_module_that_imported_the_function_earlier_gets_the_latest_patch(monkeypatch):
+    early = types.ModuleType("verl.early")
+    early.linear_cross_entropy = STOCK_KERNEL
+    monkeypatch.setitem(sys.modules, early.__name__, early)
+    for workspace_mib in (1, 2):
+        fastpref.verl.patch(workspace_mib=workspace_mib)
+        assert early.linear_cross_entropy is kernel.linear_cross_entropy is not STOCK_KERNEL
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"reduction": "max"}, "reduction 'max'"),
+        ({"temperature": torch.ones(3)}, "temperature must be a number"),
+        ({"temperature": 0.0}, "temperature"),
+        ({"labels": torch.tensor([0, 1, 300])}, "300"),
+        ({"labels": torch.tensor([0, 1])}, "labels must have shape"),
+    ],
+)
+def test_what_cannot_be_served_is_refused(changes, message):
+    fastpref.verl.patch()
+    with pytest.raises((TypeError, ValueError), match=message):
+        kernel.linear_cross_entropy(**dict(zip(("hidden", "weight", "labels"), problem(3), strict=True)) | changes)
+
+
+def test_a_release_with_another_seam_is_refused_and_left_alone(monkeypatch):
+    monkeypatch.setattr(kernel.LinearCrossEntropy, "forward", lambda ctx, hidden, weight, labels, softcap: None)
+    with pytest.raises(ValueError, match=r"LinearCrossEntropy.*It takes ctx, hidden, weight, labels, softcap"):
+        fastpref.verl.patch()
+    assert FusedLinearForPPO.forward is STOCK_FORWARD
+    monkeypatch.delattr(chunked, "FusedLinearForPPO")
+    with pytest.raises(ValueError, match="FusedLinearForPPO"):
+        fastpref.verl.patch()
+
+
+@pytest.mark.parametrize(("switch", "owner"), [("", "verl"), ("1", "fastpref")])
+def test_the_plug_in_acts_only_when_turned_on(switch, owner):
+    assert python("-c", OWNERS, FASTPREF_VERL=switch).stdout.split()[-2:] == [owner, owner]
+
+
+def test_verl_cannot_hide_a_plug_in_that_fails():
+    done = python("-c", "import verl", check=False, FASTPREF_VERL="yes")
+    assert done.returncode == 1
+    assert "Unknown FASTPREF_VERL 'yes'" in done.stderr
+
+
+def test_inside_verl_s_engines_with_two_processes(tmp_path):
+    done = torchrun(ROOT / "tests" / "ranks" / "verl_engine.py", tmp_path, FASTPREF_VERL="1")
+    assert done.stdout.count("passed") == 2
