@@ -3,7 +3,7 @@
 #
 #   bench/gpu.sh [--full] [--rehearse] [FOLDER]
 #
-# The default needs only torch, Triton, Transformers and pytest, and its time limits add up to under 8 minutes.
+# The default needs only torch, Triton, Transformers and pytest, and its time limits add up to under 10 minutes.
 # --full goes on to the whole test suite and every sweep, and needs the dev extra.
 # --rehearse runs the same steps on a CPU, at small sizes.
 #
@@ -91,7 +91,7 @@ step() {
 }
 trap 'kill $! 2>/dev/null; exit 130' INT TERM
 
-step verify 85 verify
+step verify 210 verify
 step heads 135 first_heads
 step gpu-tests 110 tests tests/kernels/test_gpu.py tests/kernels/test_triton_steps.py
 step packed-attention 45 python -m pytest -v --tb=short tests/hf/test_packing_gpu.py

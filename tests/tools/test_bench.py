@@ -146,7 +146,7 @@ def test_a_bad_flag_gets_a_message(capsys, line, message):
 
 @pytest.mark.parametrize(
     "path",
-    [*sorted(STORED.glob("bench_*.json")), *sorted(ROOT.glob("docs/results/*.json"))],
+    [*sorted(STORED.glob("bench_*.json")), *sorted(ROOT.glob("bench/results/*/*.json"))],
     ids=lambda path: path.name,
 )
 def test_stored_results_open_whole(path, tmp_path):
