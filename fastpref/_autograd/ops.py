@@ -46,7 +46,7 @@ def logprobs(
 
     with running_on(hidden.device):
         rows, room = Rows(hidden, labels, None, ids).select(scored), size if positions is None else len(scored)
-        saved = hidden.new_empty(_saved_size(hidden, weight, room, call))
+        saved = backend.new_operand(hidden, _saved_size(hidden, weight, room, call))
         results = Results.allocate(hidden, stats=call.stats, filled=rows.n == size)
         if call.schedule == "score":
             state, used = forward.score(backend, head, rows, call.workspace, results), saved

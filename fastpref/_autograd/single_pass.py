@@ -114,7 +114,7 @@ def _run_groups(
         (len(index), group_width(len(index), head.vocab_size, batch.hidden.dtype, call.workspace)) for index in groups
     ]
     # One buffer serves every group, because a CPU pays for each page of fresh memory.
-    buffer = batch.hidden.new_empty(max(n * width for n, width in shapes))
+    buffer = backend.new_operand(batch.hidden, max(n * width for n, width in shapes))
     for index, (n, width) in zip(groups, shapes, strict=True):
         rows, stored = batch.take(index), buffer[: n * width].view(n, width)
         with running_on(device):

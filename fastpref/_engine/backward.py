@@ -139,6 +139,6 @@ def _chunks(
     sums_apart = len(blocks) > 1 and grads.weight is not None and grads.weight.dtype != wide(dtype)
     height = blocks[0].stop
     width = chunk_width(head.vocab_size, budget, height * dtype.itemsize + sums_apart * hidden_size * 4)
-    scratch = rows.hidden.new_empty((height, width))
+    scratch = backend.new_operand(rows.hidden, height, width)
     for columns in cut(cached_columns, width, done) + cut(head.vocab_size, width, cached_columns):
         yield columns, blocks, scratch

@@ -3,6 +3,7 @@
 float32 operands follow the user's choice of TF32, as PyTorch's own matmuls do.
 """
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,16 @@ _NARROW_SUMS = {
 }
 _FLAGS_LOCK = threading.Lock()
 _LEAST_SPLIT = 256  # a narrower product is not worth a second launch
+
+
+def multiplies(operand: Tensor) -> bool:
+    """Whether this is on a GPU that multiplies its dtype into float32. A T4 or a V100 has no such bfloat16."""
+    return operand.is_cuda and (operand.dtype != torch.bfloat16 or _has_bfloat16(operand.device))
+
+
+@functools.cache
+def _has_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:

@@ -38,7 +38,7 @@ def frozen_head(
     blocks = cut_evenly(rows.n, max(height, 16))
     height, scratch_bytes = blocks[0].stop, workspace.scratch_bytes
     width = chunk_width(head.vocab_size, budget - height * sum_bytes, height * dtype.itemsize)
-    exp_buffer, sum_buffer = rows.hidden.new_empty((height, width)), state.new_empty((height, hidden_size))
+    exp_buffer, sum_buffer = backend.new_operand(rows.hidden, height, width), state.new_empty((height, hidden_size))
     scan = partial(backend.scan, stats=out.has_stats, scratch_bytes=scratch_bytes)
     for block in blocks:
         part, own = rows.part(block), state[block]

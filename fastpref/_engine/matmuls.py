@@ -33,7 +33,7 @@ def _has_avx512_bfloat16() -> bool:
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, as exact as if the operands were in the wide dtype."""
     out = a.new_empty((a.shape[0], b.shape[1]), dtype=wide(a.dtype))
-    multiply = multiply_into if a.is_cuda or a.dtype == out.dtype else _multiply_widened
+    multiply = multiply_into if cublas.multiplies(a) or a.dtype == out.dtype else _multiply_widened
     multiply(out, a, b, add=False, scratch_bytes=2 * out.nbytes)
     return out
 
@@ -41,7 +41,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
     """`out = a @ b`, or `out += a @ b`, rounded once. `out` has the operands' dtype or the wide one."""
     stays_narrow = a.is_cpu and a.dtype == torch.bfloat16 and has_bfloat16_instructions()
-    if a.is_cuda:
+    if cublas.multiplies(a):
         cublas.multiply_into(out, a, b, add=add)
     elif a.dtype == wide(a.dtype) or (stays_narrow and out.dtype == a.dtype):
         out.addmm_(a, b, beta=int(add))

@@ -43,8 +43,9 @@ C10_ALWAYS_INLINE Vec log(Vec x) {
 }
 
 // The rational fit that the Triton kernels use, within 1.3e-8 before rounding. ATen's own is several times slower.
+// The fit passes 1 before x = 9, and is cut off there, so that a saturated softcap has a derivative of exactly 0.
 C10_ALWAYS_INLINE Vec tanh(Vec x) {
-  x = clamp_max(clamp_min(x, Vec(-8.5f)), Vec(8.5f));
+  x = clamp_max(clamp_min(x, Vec(-10.f)), Vec(10.f));
   const Vec square = x * x;
   Vec above(1.43330313e-08f), below(8.17189115e-07f);
   for (float coefficient : {2.12993896e-05f, 0.00353707888f, 0.134158597f, 1.f}) {
@@ -53,7 +54,7 @@ C10_ALWAYS_INLINE Vec tanh(Vec x) {
   for (float coefficient : {0.000335377291f, 0.0260344923f, 0.46749186f, 1.f}) {
     below = fmadd(below, square, Vec(coefficient));
   }
-  return x * above / below;
+  return clamp_max(clamp_min(x * above / below, Vec(-1.f)), Vec(1.f));
 }
 
 // Two vectors of floats, which is one vector of a 16-bit dtype.

@@ -8,7 +8,10 @@ import torch
 
 import fastpref
 from fastpref import reference
-from tests.support.helpers import assert_gradient, assert_matches, assert_values, problem
+from fastpref._engine import cublas, matmuls
+from fastpref._engine.backends import torch_backend
+from fastpref._tools.verify import cases
+from tests.support.helpers import assert_gradient, assert_matches, assert_passed, assert_values, problem
 
 
 @pytest.fixture
@@ -175,6 +178,38 @@ def test_alignment(matches, device, depth):
     assert all(buffer[[0, -1]].isnan().all() for buffer in buffers)
 
 
+@pytest.fixture
+def unwritten_memory_is_nan():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("schedule", cases.SCHEDULES)
+def test_no_unwritten_memory_lies_beside_an_operand(unwritten_memory_is_nan, monkeypatch, schedule):
+    """On AMX, PyTorch 2.13's matmul reads past a slice's last column."""
+
+    def multiply_into(out, a, b, **options):
+        assert not any(x.new_empty(0).set_(x.untyped_storage()).isnan().any() for x in (a, b))
+        matmuls.multiply_into(out, a, b, **options)
+
+    monkeypatch.setattr(torch_backend, "multiply_into", multiply_into)
+    assert_passed(cases.check(cases.PROBLEMS["ragged"], schedule, "torch", torch.bfloat16, "cpu"))
+
+
+@pytest.mark.parametrize(("capability", "widened"), [((7, 5), True), ((8, 0), False)])
+def test_bfloat16_is_widened_on_a_gpu_that_lacks_it(monkeypatch, capability, widened):
+    class OnGpu(torch.Tensor):
+        is_cuda, is_cpu = True, False
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(cublas, "_has_bfloat16", cublas._has_bfloat16.__wrapped__)
+    monkeypatch.setattr(cublas, "multiply_into", lambda out, *operands, add: out.fill_(-1))
+    ones = torch.ones(3, 257, dtype=torch.bfloat16).as_subclass(OnGpu)
+    matmuls.multiply_into(out := torch.empty(3, 3), ones, ones.T, add=False, scratch_bytes=0)
+    assert out.unique().tolist() == matmuls.product(ones, ones.T).unique().tolist() == [257 if widened else -1]
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("weights", [None, [0, 1, -2, 0.5]])
 def test_upstream_gradient(logprobs, device, frozen, weights):
@@ -221,6 +256,17 @@ def test_softcap_order(logprobs, with_logits):
     inputs = with_logits([100.0, 0.0], 1)
     assert_values(logprobs(*inputs, softcap=30), [-29.9237])
     assert_values(logprobs(*inputs, softcap=30, logit_scale=0.5, temperature=2), [-13.9666])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("workspace_mib", [640, 1e-6])
+def test_a_saturated_softcap_has_no_gradient(logprobs, backend, with_logits, frozen, workspace_mib):
+    if backend == "triton":
+        pytest.skip("its tanh stops short of 1")
+    hidden, weight, labels = with_logits([5000.0, 290.0, -290.0, -1e9, 3000.0], 2)
+    logprobs(hidden, weight.requires_grad_(not frozen), labels, softcap=30, workspace_mib=workspace_mib).backward()
+    assert not hidden.grad.any()
+    assert frozen or not weight.grad.any()
 
 
 def test_bias(logprobs, device):

@@ -24,6 +24,11 @@ _MOST_TOKENS = 2048  # likewise for the packed hidden states, which every block 
 write_stats, gradient_terms = softmax_state.write_stats, softmax_state.gradient_terms
 
 
+def new_operand(like: Tensor, *shape: int) -> Tensor:
+    """The kernels pad a ragged operand in memory of their own."""
+    return like.new_empty(shape)
+
+
 def start_state(head: Head, rows: Rows) -> Tensor:
     state = rows.hidden.new_empty((rows.n, FIELDS), dtype=torch.float32)
     for block in cut_evenly(rows.n, _MOST_TOKENS):

@@ -18,6 +18,9 @@ class Backend(Protocol):
     CHUNK_BYTES: int
     """The most memory worth giving to a chunk of exponentials that is used at once, and then overwritten."""
 
+    def new_operand(self, like: Tensor, *shape: int) -> Tensor:
+        """Memory for e or the logits' gradient, of which a part will be written, and then go to `multiply_into`."""
+
     def start_state(self, head: Head, rows: Rows) -> Tensor:
         """A new state, which knows each label's raw logit. The shift starts there, or at `MASKED` if that is higher."""
 

@@ -29,6 +29,7 @@ __all__ = [
     "gradient_terms",
     "logit_grads",
     "multiply_into",
+    "new_operand",
     "scale_rows",
     "scan",
     "sparse_multiply_into",
@@ -39,6 +40,11 @@ __all__ = [
 CHUNK_BYTES = 320 * MIB
 _BLOCKS_ALIVE = 3
 _LOWEST_EXPONENT = {torch.float32: -87.0, torch.float64: -708.0}
+
+
+def new_operand(like: Tensor, *shape: int) -> Tensor:
+    """Zeros: a matmul of PyTorch's may read past a slice's edge and multiply that by 0, which would keep a NaN."""
+    return like.new_zeros(shape)
 
 
 def start_state(head: Head, rows: Rows) -> Tensor:

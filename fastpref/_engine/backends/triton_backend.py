@@ -27,6 +27,7 @@ __all__ = [
     "gradient_terms",
     "logit_grads",
     "multiply_into",
+    "new_operand",
     "scale_rows",
     "scan",
     "sparse_multiply_into",
@@ -38,6 +39,11 @@ LAYOUT = StateLayout(FIELDS, HEADROOM, **{name: position for position, name in e
 CHUNK_BYTES = 320 * MIB  # wider chunks would save only launches
 _MOST_PARTIALS = 40 * MIB  # by then a launch runs for milliseconds, and a longer one gains nothing
 _LARGE_WEIGHT = 2**22  # elements; a smaller head takes no time to speak of, however it is laid out
+
+
+def new_operand(like: Tensor, *shape: int) -> Tensor:
+    """cuBLAS reads only its operands. The interpreter uses a CPU's matmuls, which may read past them."""
+    return like.new_empty(shape) if like.is_cuda else like.new_zeros(shape)
 
 
 def start_state(head: Head, rows: Rows) -> Tensor:
