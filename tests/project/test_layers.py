@@ -14,7 +14,7 @@ LAYERS = [  # each may import those after it
     ["hf._reward", "hf._rlpr", "hf._data"],
     ["hf._padded"],
     ["hf._packing"],
-    ["hf._model"],
+    ["hf._model", "hf._identity"],
     ["hf._compat"],
     ["_api"],
     ["_autograd"],
