@@ -10,14 +10,19 @@ from fastpref.trl._classifier import pack_classifier, pools_last_token
 from fastpref.trl._fused_head import fuse_head
 from fastpref.trl._groups import keep_groups_together
 from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
-from fastpref.trl._references import has_scored_columns, use_precomputed
+from fastpref.trl._references import Reference, reference_obstacles, use_precomputed
 from fastpref.trl._settings import SAMPLING_KINDS, Settings, keep_settings, kind_of, stock_class
 
 Trainer = TypeVar("Trainer")
 
 
 def patch(
-    trainer: Trainer, *, pack: bool = False, workspace_mib: float = 640, backend: BackendName = "auto"
+    trainer: Trainer,
+    *,
+    pack: bool = False,
+    workspace_mib: float = 640,
+    backend: BackendName = "auto",
+    reference: Reference = "auto",
 ) -> Trainer:
     """Give a TRL trainer fused log-probs, for its policy and its reference.
 
@@ -31,6 +36,8 @@ def patch(
         pack: Feed the model no padding, and each prefix that rows of a micro-batch share only once.
         workspace_mib: The memory that the fused head may use beyond its inputs and results, as in `token_logprobs`.
         backend: The kernels to use, as in `token_logprobs`.
+        reference: For a `DPOTrainer` whose rows hold reference log-probs. With "auto" they must come from the trainer's
+            own reference model. "stored" uses them whichever model made them, and "model" ignores them.
 
     Returns:
         The same trainer.
@@ -52,7 +59,7 @@ def patch(
     Options(workspace_mib=workspace_mib, backend=backend)
     if not isinstance(pack, bool):
         raise TypeError(f"pack must be True or False, got {pack!r}.")
-    install(trainer, Settings(pack, workspace_mib, backend))
+    install(trainer, Settings(pack, workspace_mib, backend, reference=reference))
     return trainer
 
 
@@ -65,6 +72,7 @@ def install(trainer: Any, settings: Settings) -> None:
             "neither calls its model with fused_lm_head=True nor has the methods of TRL 1.14. Use TRL 1.14 or later."
         )
     obstacles = _obstacles(trainer) | (_packing_obstacles(trainer) if settings.pack else {})
+    obstacles |= reference_obstacles(trainer, settings.reference)
     if by_methods:
         obstacles |= {f"{name} before TRL 1.15": applies for name, applies in method_obstacles(trainer).items()}
     for obstacle, applies in obstacles.items():
@@ -99,13 +107,10 @@ def _asks_for_fused_head(trainer: Any) -> bool:
 def _obstacles(trainer: Any) -> dict[str, bool]:
     args, parallelism = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
     splits = [getattr(parallelism, size, 1) > 1 for size in ("tp_size", "cp_size", "sp_size")]
-    scored = has_scored_columns(trainer)
     return {
         "cast_lm_head_to_fp32: the fused logits are float32 anyway": getattr(args, "cast_lm_head_to_fp32", False),
         "tensor, context or sequence parallelism": any(splits),
         "several GPUs in one process: start one for each, with torchrun or accelerate": args.n_gpu > 1,
-        "ld_alpha with reference log-probs in the data, which are plain sums": scored and args.ld_alpha is not None,
-        "sync_ref_model with reference log-probs in the data, which cannot follow it": scored and args.sync_ref_model,
     }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import trl
 
@@ -12,8 +12,20 @@ from fastpref.trl._fused_head import fuse_head
 from fastpref.trl._hooks import around
 from fastpref.trl._settings import kind_of, settings_of
 
+Reference = Literal["auto", "stored", "model"]
 _COLUMNS = {"DPOTrainer": ("ref_chosen_logps", "ref_rejected_logps"), "KTOTrainer": ("ref_logps", "ref_KL_logps")}
 _LOSES_TOKENS = ("1.14.0", "1.14.1")  # where a prompt's tokens are not a prefix of the whole sequence's
+
+
+def reference_obstacles(trainer: Any, reference: str) -> dict[str, bool]:
+    if reference not in get_args(Reference):
+        raise ValueError(f"reference must be one of {get_args(Reference)}, got {reference!r}.")
+    if reference == "model" or not has_scored_columns(trainer):
+        return {}
+    return {
+        "ld_alpha with reference log-probs in the data, which are plain sums": trainer.args.ld_alpha is not None,
+        "sync_ref_model with reference log-probs in the data, which cannot follow it": trainer.args.sync_ref_model,
+    }
 
 
 def has_scored_columns(trainer: Any) -> bool:
@@ -28,6 +40,8 @@ def has_scored_columns(trainer: Any) -> bool:
 def use_precomputed(trainer: Any) -> None:
     """Take the reference log-probs from the data set if it has them, or compute the trainer's own again."""
     if kind_of(trainer) not in _COLUMNS or not (trainer.precompute_ref_logps or has_scored_columns(trainer)):
+        return
+    if settings_of(trainer).reference == "model" and has_scored_columns(trainer):
         return
     around(trainer, "_precompute_ref_logps", _precompute)
     if has_scored_columns(trainer):

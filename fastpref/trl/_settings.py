@@ -13,6 +13,7 @@ class Settings:
     workspace_mib: float = 640
     backend: str = "auto"
     share: bool = True  # without it, packing only removes padding: the benchmark's baseline
+    reference: str = "auto"
 
 
 def settings_of(trainer: Any) -> Settings:
