@@ -1,17 +1,21 @@
 """The prefix tree, its buckets and attention over it, with no model."""
 
+import re
 import time
 import timeit
+from contextlib import nullcontext
+from functools import partial
 from itertools import combinations_with_replacement, pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastpref.hf._packing import attention, kernels, segments
+from fastpref.hf._packing import attention
+from fastpref.hf._packing.attention import Reach
 from fastpref.hf._packing.buckets import by_length
-from fastpref.hf._packing.segments import Reach
 from fastpref.hf._packing.tree import PrefixTree, ranges
 from tests.support.packing import random_rows
 
@@ -67,13 +71,15 @@ def dense_attention(tree, q, k, v, reach, softcap=None, sinks=None):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(q)], v)
 
 
-def assert_attends(seed, reach, *, sinks=False, value_dim=8, dtype=torch.float32, device="cpu", **options):
+def assert_attends(seed, reach, *, sinks=False, value_dim=8, stored=0, dtype=torch.float32, device="cpu", **options):
+    """The first `stored` nodes have keys and values, but no queries."""
     tree = PrefixTree.of_sequences(random_rows(seed, count=7, longest=70))
     shapes = [(tree.num_tokens, *shape) for shape in ((4, 8), (2, 8), (2, value_dim))] + [(4,)] * sinks
     inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
     exact = [x.detach().double().requires_grad_() for x in inputs]
-    found = attention.TreeAttention(tree)(*inputs[:3], reach, sinks=inputs[3] if sinks else None, **options)
-    expected = dense_attention(tree, *exact[:3], reach, sinks=exact[3] if sinks else None, **options)
+    attend = attention.TreeAttention(tree)
+    found = attend(inputs[0][stored:], *inputs[1:3], reach, sinks=inputs[3] if sinks else None, **options)
+    expected = dense_attention(tree, *exact[:3], reach, sinks=exact[3] if sinks else None, **options)[stored:]
     grad = torch.randn_like(found)
     ours = [found, *torch.autograd.grad(found, inputs, grad)]
     truth = [expected, *torch.autograd.grad(expected, exact, grad.double())]
@@ -89,7 +95,7 @@ REACHES = [Reach(), Reach(window=20), Reach(chunk=50)]
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention(reach, sinks, dtype, device):
     for seed in range(3):
-        assert_attends(seed, reach, sinks=sinks, dtype=dtype, device=device)
+        assert_attends(seed, reach, sinks=sinks, stored=40 * seed, dtype=dtype, device=device)
 
 
 @pytest.mark.parametrize("reach", REACHES)
@@ -97,8 +103,9 @@ def test_attention(reach, sinks, dtype, device):
     "options", [{"softcap": 1.5}, {"softcap": 1.5, "sinks": True}, {"value_dim": 4}, {"value_dim": 16}], ids=str
 )
 def test_attention_with_other_options(reach, options, monkeypatch, device):
-    monkeypatch.setattr(segments, "TILE", 16)
-    assert_attends(3, reach, device=device, **options)
+    assert_attends(3, reach, device=device, dtype=torch.bfloat16, **options)
+    monkeypatch.setattr(attention, "CPU_ROOM", 2**14)
+    assert_attends(3, reach, device=device, stored=45, **options)
 
 
 def test_dropout_draws_the_same_in_the_backward_pass():
@@ -116,13 +123,12 @@ def test_dropout_draws_the_same_in_the_backward_pass():
 class FlashRules:
     """The two GPU operators on a CPU, as FlashAttention defines them. The real schemas check the arguments."""
 
-    def __init__(self):
-        self.copied = []
+    calls = 0
 
     def weights(self, q, k, query_offsets, key_offsets, most_queries, most_keys, options):
         assert query_offsets.dtype == key_offsets.dtype == torch.int32
         assert (query_offsets.diff().max(), key_offsets.diff().max()) == (most_queries, most_keys)
-        self.copied.append(len(k))
+        self.calls += 1
         left, right, seen = options["window_size_left"], options["window_size_right"], []
         for (a, b), (c, d) in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True):
             ahead = torch.arange(c - d, 0) - torch.arange(a - b, 0)[:, None]  # the last query meets the last key
@@ -150,42 +156,119 @@ class FlashRules:
         return torch.einsum("hqk,khd->qhd", of_scores, k), *(x.unflatten(1, (2, 2)).sum(2) for x in of_keys)
 
 
+@pytest.fixture
+def as_gpu(monkeypatch):
+    """Called with whether the GPU has FlashAttention for the queries."""
+    monkeypatch.setattr(attention, "_on_cpu", lambda query: False)
+    return lambda flash: monkeypatch.setattr(attention, "_has_flash", lambda query: flash)
+
+
+@pytest.mark.parametrize("room", [300 * 32, 2**27])
 @pytest.mark.parametrize("sinks", [False, True])
 @pytest.mark.parametrize("reach", REACHES)
-def test_the_gpu_calls_under_flash_attentions_rules(reach, sinks, monkeypatch):
-    monkeypatch.setattr(kernels, "aten", rules := FlashRules())
-    monkeypatch.setattr(attention, "_choose_kernel", lambda *unused: "varlen")
-    monkeypatch.setattr(segments, "GATHERED_KEYS", 0)
-    assert_attends(1, reach, sinks=sinks)
-    assert rules.copied
+def test_a_gpus_calls(reach, sinks, room, as_gpu, monkeypatch):
+    monkeypatch.setattr(attention, "aten", rules := FlashRules())
+    monkeypatch.setattr(attention, "_room", lambda query: room)
+    for flash in (False, True):
+        as_gpu(flash)
+        assert_attends(1, reach, sinks=sinks, stored=30 * sinks)
+        assert bool(rules.calls) == flash
 
 
-def test_a_gpu_block_copies_a_bounded_number_of_keys():
-    prompt = np.arange(2048)
-    tree = PrefixTree.of_sequences([np.r_[prompt, [rollout] * 16] for rollout in range(64)])
-    blocks = segments.varlen_blocks(tree, Reach(), torch.device("cpu"))
-    assert max(len(block.keys) for block in blocks[:-1]) <= segments.GATHERED_KEYS
-    assert sum(block.queries.stop - block.queries.start for block in blocks) == tree.num_tokens
+class Launches(TorchDispatchMode):
+    """Counts the operators that start work on a device, and finds their largest result."""
+
+    count = largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        first = result[0] if isinstance(result, tuple) else result
+        if getattr(first, "is_meta", False) and not (func.is_view or re.search("empty|view", func.__name__)):
+            self.count, self.largest = self.count + 1, max(self.largest, first.numel())
+        return result
 
 
-def test_amd_never_takes_the_varlen_kernel(monkeypatch):
-    query = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16, shape=(9, 4, 64), device=torch.device("cuda"))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
-    monkeypatch.setattr(torch.version, "hip", None)
-    assert attention._choose_kernel(query, query, kernels.Softmax(1.0, 4), None) == "varlen"
-    monkeypatch.setattr(torch.version, "hip", "7.0")
-    assert attention._choose_kernel(query, query, kernels.Softmax(1.0, 4), None) == "sdpa"
+def launches(rows, heads, key_heads, head_dim, reach, sinks=False, **options):
+    """Of one layer, forward and backward, on tensors without data."""
+    tree = PrefixTree.of_sequences(rows)
+    shapes = [(tree.num_tokens, count, head_dim) for count in (heads, key_heads, key_heads)] + [(heads,)] * sinks
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
+    attend = partial(attention.TreeAttention(tree), *inputs[:3], reach, sinks=inputs[3] if sinks else None, **options)
+    grad = torch.empty_like(attend())  # the first layer plans for all
+    with Launches() as counted:
+        torch.autograd.grad(attend(), inputs, grad)
+    return counted
 
 
-@pytest.mark.parametrize("reach", REACHES)
-def test_the_kernel_that_amd_takes(reach, monkeypatch):
-    monkeypatch.setattr(attention, "_choose_kernel", lambda *unused: "sdpa")
-    assert_attends(2, reach)
+@pytest.fixture
+def without_data(monkeypatch):
+    """Meta tensors know no autocast, and their SDPA is the maths. A GPU picks the efficient kernel for a mask."""
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
+    monkeypatch.setattr(torch, "autocast", lambda device, enabled: nullcontext())
+
+    def sdpa(q, k, v, mask, dropout, scale):
+        assert (k.shape[1], mask.dtype, mask.stride(2) % 16, mask.stride(3)) == (q.shape[1], q.dtype, 0, 1)
+        mask = mask.expand(-1, q.shape[1], -1, -1)
+        return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, dropout, scale=scale)[0]
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
 
 
-def test_a_cpu_reads_a_prompt_once_for_all_later_rollouts_and_builds_no_mask(monkeypatch):
-    monkeypatch.setattr(kernels, "_seen", None)
+def groups(count, size, prompt, completion):
+    random = np.random.default_rng(0)
+    prompts = [np.full(random.integers(prompt // 2, prompt), number) for number in range(count)]
+    return [np.r_[each, [-1 - row] * random.integers(1, completion)] for each in prompts for row in range(size)]
+
+
+GPU_CASES = {
+    "flash": (True, {}),
+    "flash and sinks": (True, {"sinks": True}),
+    "float32, T4, AMD or wide heads": (False, {}),
+    "sinks without flash": (False, {"sinks": True}),
+    "dropout": (True, {"dropout": 0.1}),
+    "softcap": (True, {"softcap": 50.0}),
+    "softcap and dropout": (True, {"softcap": 50.0, "dropout": 0.1}),
+}
+
+
+@pytest.mark.parametrize("case", GPU_CASES)
+def test_a_gpu_makes_at_most_40_operators_a_layer(case, as_gpu, without_data):
+    flash, options = GPU_CASES[case]
+    as_gpu(flash)
+    for rows, reach in (
+        (groups(8, 2, 512, 256), Reach()),
+        (groups(256, 2, 64, 32), Reach(window=20)),
+        (groups(1, 64, 512, 64), Reach()),
+    ):
+        assert 0 < launches(rows, 8, 4, 256, reach, **options).count <= 40
+
+
+@pytest.mark.parametrize("case", ["flash", "dropout", "softcap"])
+def test_a_gpu_call_holds_no_tensor_beyond_its_room(case, as_gpu, without_data):
+    flash, options = GPU_CASES[case]
+    as_gpu(flash)
+    assert launches(groups(1, 16, 2**15, 16), 16, 4, 128, Reach(), **options).largest <= 4 * 2**15 * 16 * 128
+
+
+@pytest.mark.parametrize(
+    ("hip", "capability", "dtype", "head_dim", "flash"),
+    [
+        (None, (9, 0), torch.bfloat16, 256, True),
+        (None, (9, 0), torch.bfloat16, 512, False),
+        (None, (9, 0), torch.float32, 64, False),
+        (None, (7, 5), torch.float16, 64, False),
+        ("7.0", (9, 4), torch.bfloat16, 64, False),
+    ],
+)
+def test_who_takes_flash_attention(hip, capability, dtype, head_dim, flash, monkeypatch):
+    cuda = {"is_cuda": True, "device": torch.device("cuda")}
+    query = SimpleNamespace(shape=(9, 4, head_dim), element_size=lambda: dtype.itemsize, **cuda)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert attention._has_flash(query) == flash
+
+
+def test_a_cpu_reads_a_prompt_once_for_all_later_rollouts():
     tree = PrefixTree.of_sequences([[*range(100), rollout // 2, rollout] for rollout in (0, 2, 3, 4, 5)])
-    prefixes = [block for block in segments.cpu_blocks(tree, Reach()) if block.merges]
+    prefixes = [block for block in attention._cpu_blocks(tree, Reach(), torch.empty(108, 2, 8)) if block.merges]
     assert [(block.queries, block.keys) for block in prefixes] == [(slice(102, 108), slice(0, 100))]
-    attention.TreeAttention(tree)(*torch.randn(3, 108, 2, 8, requires_grad=True), Reach()).sum().backward()

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.attention import TreeAttention
-from fastpref.hf._packing.segments import Reach
+from fastpref.hf._packing.attention import Reach, TreeAttention
 from fastpref.hf._packing.tree import PrefixTree
 
 _NOT_READ = ("position_ids", "cache_position")  # tensors that reach every attention function, and that SDPA ignores
