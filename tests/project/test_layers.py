@@ -10,6 +10,7 @@ ADAPTERS = ["trl", "verl", "openrlhf"]
 LAYERS = [  # each may import those after it
     ["_tools"],
     ADAPTERS,
+    ["_trainers"],
     ["hf._adapter"],
     ["hf._reward", "hf._rlpr", "hf._data"],
     ["hf._padded"],
@@ -20,7 +21,7 @@ LAYERS = [  # each may import those after it
     ["_autograd"],
     ["_engine"],
     ["_losses", "reference"],
-    ["_common"],
+    ["_common", "_startup"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FOLDERS = [ROOT / "fastpref", ROOT / "kernels"]
