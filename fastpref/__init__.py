@@ -5,11 +5,19 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from fastpref import _moved, reference
+from fastpref._api.divergence import linear_divergence_loss, token_divergence
 from fastpref._api.linear_dpo import LinearDPOOutput, linear_dpo_loss
 from fastpref._api.linear_loss import linear_loss
 from fastpref._api.linear_rlpr import linear_rlpr_loss
-from fastpref._api.logprobs import gather_logprobs, sequence_logprobs, token_logprobs, token_stats
-from fastpref._common.types import LinearLossOutput, TokenStats
+from fastpref._api.logprobs import gather_logprobs, sequence_logprobs, token_logprobs, token_stats, topk_logprobs
+from fastpref._common.types import (
+    DivergenceLossOutput,
+    LinearLossOutput,
+    ReferenceHead,
+    TokenDivergence,
+    TokenStats,
+    TopLogprobs,
+)
 from fastpref._losses.common import PreferenceOutput
 from fastpref._losses.dpo import dpo_loss
 from fastpref._losses.dpo_tokens import desensitized_logps, wpo_weights
@@ -28,18 +36,23 @@ __version__ = "0.1.0"
 _moved.register_former_modules()
 
 __all__ = [
+    "DivergenceLossOutput",
     "LinearDPOOutput",
     "LinearLossOutput",
     "PreferenceOutput",
     "RLPROutput",
+    "ReferenceHead",
     "StdFilter",
+    "TokenDivergence",
     "TokenStats",
+    "TopLogprobs",
     "desensitized_logps",
     "dpo_loss",
     "gather_logprobs",
     "group_advantages",
     "is_repetitive",
     "last_token_rewards",
+    "linear_divergence_loss",
     "linear_dpo_loss",
     "linear_loss",
     "linear_rlpr_loss",
@@ -50,8 +63,10 @@ __all__ = [
     "rlpr_loss",
     "rlpr_reward",
     "sequence_logprobs",
+    "token_divergence",
     "token_logprobs",
     "token_stats",
+    "topk_logprobs",
     "wpo_weights",
 ]
 

@@ -4,16 +4,36 @@ They build the `[..., V]` logits, in float32 or wider, and leave the gradient to
 inputs to get the ground truth that the tests and `fastpref verify` compare with. They do not check their arguments.
 """
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
 from typing import Literal, TypedDict, Unpack
 
 import torch
 from torch import Tensor
 
-from fastpref._common.types import LinearLossOutput, TokenStats
+from fastpref._common.types import (
+    DivergenceKind,
+    DivergenceLossOutput,
+    LinearLossOutput,
+    ReferenceHead,
+    TokenDivergence,
+    TokenStats,
+    TopLogprobs,
+)
 
-__all__ = ["gather_logprobs", "linear_loss", "logits", "sequence_logprobs", "token_logprobs", "token_stats"]
+__all__ = [
+    "gather_logprobs",
+    "linear_divergence_loss",
+    "linear_loss",
+    "logits",
+    "sequence_logprobs",
+    "token_divergence",
+    "token_logprobs",
+    "token_stats",
+    "topk_logprobs",
+]
 
 
 class _Transform(TypedDict, total=False):
@@ -170,6 +190,96 @@ def linear_loss(
         return LinearLossOutput(loss_fn(logprobs.clone()), logprobs, None)
     stats = token_stats(hidden, weight, labels, **options)
     return LinearLossOutput(loss_fn(stats.logprobs.clone(), stats.entropy.clone()), stats.logprobs, stats.entropy)
+
+
+def topk_logprobs(
+    hidden: Tensor, weight: Tensor, k: int, *, mask: Tensor | None = None, **transform: Unpack[_Transform]
+) -> TopLogprobs:
+    """The twin of `fastpref.topk_logprobs`, with its `hidden`, `weight`, `k` and `mask`.
+
+    `transform` holds the options of `logits`.
+
+    Example:
+        >>> topk_logprobs(torch.ones(1), torch.tensor([[0.0], [2.0], [0.0]]), 2).ids
+        tensor([1, 0])
+    """
+    ignored = hidden.new_zeros(hidden.shape[:-1], dtype=torch.bool) if mask is None else mask == 0
+    z = _masked_logits(hidden, weight, ignored, transform).detach()
+    ids = z.sort(descending=True, stable=True).indices[..., :k]
+    logprobs = z.log_softmax(-1).gather(-1, ids)
+    return TopLogprobs(logprobs.masked_fill(ignored[..., None], 0), ids.masked_fill(ignored[..., None], -1))
+
+
+def token_divergence(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ref: ReferenceHead,
+    *,
+    kind: DivergenceKind = "reverse_kl",
+    beta: float = 0.5,
+    ignore_index: int = -100,
+    **transform: Unpack[_Transform],
+) -> TokenDivergence:
+    """The twin of `fastpref.token_divergence`, with its `hidden`, `weight`, `labels`, `ref`, `kind` and `beta`.
+
+    `ignore_index` marks the labels to skip, and `transform` holds the options of `logits`.
+
+    Example:
+        >>> hidden, weight = torch.ones(1, 1), torch.tensor([[0.0], [1.0]])
+        >>> token_divergence(hidden, weight, torch.tensor([0]), ReferenceHead(hidden, -weight)).divergence
+        tensor([0.4621])
+    """
+    ignored = labels.long() == ignore_index
+    own: _Transform = {**transform, "bias": ref.bias, "logit_scale": ref.logit_scale, "softcap": ref.softcap}
+    dtype = reduce(torch.promote_types, (each.dtype for each in (hidden, weight, ref.hidden, ref.weight)))
+    log_p = _masked_logits(hidden.to(dtype), weight, ignored, transform).log_softmax(-1)
+    log_q = _masked_logits(ref.hidden.to(dtype), ref.weight, ignored, own).detach().log_softmax(-1)
+    if kind == "jsd":
+        lowest = torch.finfo(log_p.dtype).min
+        log_m = torch.logaddexp(log_q.clamp(min=lowest) + math.log(beta), log_p.clamp(min=lowest) + math.log1p(-beta))
+        divergence = beta * _kl(log_q, log_m) + (1 - beta) * _kl(log_p, log_m)
+    elif kind == "forward_kl":
+        divergence = _kl(log_q, log_p)
+    else:
+        infinite = ((log_q == -math.inf) & (log_p > -math.inf)).any(-1)  # then it has no gradient
+        divergence = _kl(log_p, log_q.masked_fill(log_q == -math.inf, 0)).masked_fill(infinite, math.inf)
+    values = divergence, _at(log_p, labels, ignored), _at(log_q, labels, ignored), -_kl(log_p, torch.zeros_like(log_p))
+    return TokenDivergence(*(each.masked_fill(ignored, 0) for each in values))
+
+
+def linear_divergence_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ref: ReferenceHead,
+    loss_fn: Callable[[TokenDivergence], Tensor],
+    *,
+    kind: DivergenceKind = "reverse_kl",
+    beta: float = 0.5,
+    units: Tensor | None = None,
+    ignore_index: int = -100,
+    **transform: Unpack[_Transform],
+) -> DivergenceLossOutput:
+    """The twin of `fastpref.linear_divergence_loss`: its `loss_fn`, and the rest of `token_divergence`.
+
+    `units` is a hint for speed, and has no effect here.
+
+    Example:
+        >>> hidden, weight = torch.ones(1, 1), torch.tensor([[0.0], [1.0]])
+        >>> ref = ReferenceHead(hidden, -weight)
+        >>> linear_divergence_loss(hidden, weight, torch.tensor([0]), ref, lambda t: t.divergence.mean()).loss
+        tensor(0.4621)
+    """
+    values = token_divergence(hidden, weight, labels, ref, kind=kind, beta=beta, ignore_index=ignore_index, **transform)
+    return DivergenceLossOutput(loss_fn(TokenDivergence(*(each.clone() for each in values))), *values)
+
+
+def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """A token that p bans adds 0. One that only q bans adds infinity, even if p underflows there."""
+    banned, p = log_p == -math.inf, log_p.exp()
+    terms = p * (log_p.masked_fill(banned, 0) - log_q.masked_fill(banned, 0))
+    return terms.masked_fill((p == 0) & ~banned & (log_q == -math.inf), math.inf).sum(-1)
 
 
 def _masked_logits(hidden: Tensor, weight: Tensor, ignored: Tensor, transform: _Transform) -> Tensor:

@@ -8,7 +8,10 @@ from torch.autograd import forward_ad
 
 from fastpref._api import shards
 from fastpref._api.options import Options
-from fastpref._autograd.inputs import Inputs
+from fastpref._autograd.inputs import Comparison, Inputs, Reference
+from fastpref._common.checks import check_choice, check_number
+from fastpref._common.types import DivergenceKind, ReferenceHead
+from fastpref._engine.divergence_state import KINDS
 from fastpref._engine.matmuls import wide
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -40,6 +43,54 @@ def prepare(
     flat = hidden.reshape(labels.numel(), hidden.shape[-1]).to(dtype)
     inputs = Inputs(flat, weight.to(dtype), bias, labels.reshape(-1).long(), labels.shape, options.settings, shard)
     return inputs if support is None else inputs._replace(support=flat_ids("support", support, inputs))
+
+
+def prepare_both(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ref: ReferenceHead,
+    *,
+    kind: DivergenceKind = "reverse_kl",
+    beta: float = 0.5,
+    **options: Any,
+) -> Inputs:
+    """`prepare` for two heads. The backends take both in one dtype, so the narrower is promoted."""
+    check_divergence(kind, beta)
+    if not isinstance(ref, ReferenceHead):
+        raise TypeError(f"ref must be a fastpref.ReferenceHead(hidden, weight), got {type(ref).__name__}.")
+    inputs = prepare(hidden, weight, labels, support=None, **options)
+    own: dict[str, Any] = {"bias": ref.bias, "logit_scale": ref.logit_scale, "softcap": ref.softcap}
+    try:
+        with torch.no_grad():
+            other = prepare(ref.hidden, ref.weight, labels, **options | own)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the reference head: {error}") from None
+    if other.vocab_size != inputs.vocab_size:
+        raise ValueError(
+            f"The policy has V={inputs.vocab_size} and the reference V={other.vocab_size}, but a divergence needs one "
+            "vocabulary. If the larger head is only padded, pass its first rows."
+        )
+    if other.weight.shape[0] != inputs.weight.shape[0] or (other.shard is None) != (inputs.shard is None):
+        raise ValueError("The two heads must be split over the ranks alike, or both be whole.")
+    dtype = torch.promote_types(inputs.hidden.dtype, other.hidden.dtype)
+
+    def cast(side: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
+        return side.hidden.to(dtype), side.weight.to(dtype), None if side.bias is None else side.bias.to(wide(dtype))
+
+    (hidden, weight, bias), (ref_hidden, ref_weight, ref_bias) = cast(inputs), cast(other)
+    comparison = Comparison(other.settings.logit_scale, other.settings.softcap, kind, float(beta))
+    detached = ref_hidden.detach(), ref_weight.detach(), None if ref_bias is None else ref_bias.detach()
+    return inputs._replace(hidden=hidden, weight=weight, bias=bias, ref=Reference(*detached, comparison))
+
+
+def check_divergence(kind: object, beta: object) -> None:
+    check_choice("kind", kind, KINDS)
+    if kind == "jsd":
+        ends = "JSD is 0 at either end: for its limits, use kind='forward_kl' near 0 and 'reverse_kl' near 1."
+        check_number("beta", beta, above=0, below=1, mend=ends)
+    else:
+        check_number("beta", beta)
 
 
 def flat_ids(name: str, ids: Tensor, inputs: Inputs) -> Tensor:

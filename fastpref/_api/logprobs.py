@@ -9,9 +9,9 @@ from torch import Tensor
 from fastpref._api.checked import check_offsets, checked_offsets
 from fastpref._api.inputs import check_labels, prepare
 from fastpref._api.options import HeadOptions
-from fastpref._api.scores import locate_with, logprobs_of, scores_of, stats_of
+from fastpref._api.scores import locate_with, logprobs_of, scores_of, stats_of, top_of
 from fastpref._common.checks import check_choice
-from fastpref._common.types import TokenStats
+from fastpref._common.types import TokenStats, TopLogprobs
 from fastpref._engine.backends import BackendName
 
 
@@ -142,6 +142,43 @@ def gather_logprobs(hidden: Tensor, weight: Tensor, ids: Tensor, **options: Unpa
     id_logprobs = scores_of(inputs, ids=ids)[1]
     assert id_logprobs is not None
     return id_logprobs.contiguous()
+
+
+def topk_logprobs(
+    hidden: Tensor, weight: Tensor, k: int, *, mask: Tensor | None = None, **options: Unpack[HeadOptions]
+) -> TopLogprobs:
+    """`log_softmax(logits).topk(k)`, found inside the scan. Ties go to the lower id, and there is no gradient.
+
+    `gather_logprobs` gives the differentiable log-probs of the same ids, under this head or another.
+
+    Args:
+        hidden: `[..., H]`.
+        weight: `[V, H]`.
+        k: from 1 to 128, and at most V.
+        mask: `[...]`, false or 0 at the positions to skip. Their hidden states are never read.
+        options: the head options of `token_logprobs`.
+
+    Returns:
+        `TopLogprobs` of `[..., k]` tensors.
+
+    Example:
+        >>> topk_logprobs(torch.ones(1), torch.tensor([[0.0], [2.0], [0.0]]), 2)
+        TopLogprobs(logprobs=tensor([-0.2395, -2.2395]), ids=tensor([1, 0]))
+    """
+    if not isinstance(hidden, Tensor):
+        raise TypeError(f"hidden must be a tensor, got {type(hidden).__name__}.")
+    labels = torch.zeros(hidden.shape[:-1], dtype=torch.int64, device=hidden.device)
+    if mask is not None:
+        if not isinstance(mask, Tensor):
+            raise TypeError(f"mask must be a tensor, got {type(mask).__name__}.")
+        if mask.shape != labels.shape or mask.device != hidden.device:
+            raise ValueError(
+                f"mask must have shape {list(labels.shape)} and be on {hidden.device}, to match hidden, got "
+                f"{list(mask.shape)} on {mask.device}."
+            )
+        labels = labels.masked_fill(mask == 0, -100)
+    options["ignore_index"] = -100
+    return top_of(prepare(hidden, weight, labels, support=None, **options), k)
 
 
 def sequence_logprobs(

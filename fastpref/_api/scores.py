@@ -14,8 +14,11 @@ from fastpref._autograd import run
 from fastpref._autograd.inputs import Inputs
 from fastpref._autograd.schedule import Units, choose
 from fastpref._autograd.single_pass import single_pass
-from fastpref._common.types import LinearLossOutput, TokenStats
+from fastpref._common.checks import check_integer
+from fastpref._common.types import LinearLossOutput, TokenStats, TopLogprobs
 from fastpref._engine.rows import download, scored_positions
+
+MOST_K = 128  # the kernels keep a row's likeliest ids in registers
 
 
 def locate(inputs: Inputs, *, on_host: Tensor | None = None) -> Inputs:
@@ -78,6 +81,16 @@ def scores_of(
     return [each.view(inputs.shape) for each in values], id_logprobs
 
 
+def top_of(inputs: Inputs, k: int) -> TopLogprobs:
+    """At the positions that have a label."""
+    if inputs.shard is not None and torch.compiler.is_compiling():
+        return torch.compiler.disable(top_of)(inputs, k)
+    check_integer("k", k, least=1)
+    if k > min(MOST_K, inputs.vocab_size):
+        raise ValueError(f"k must be at most {MOST_K}, and at most V={inputs.vocab_size}, got {k}.")
+    return TopLogprobs(*(each.view(*inputs.shape, k) for each in run.top_of(locate(inputs), int(k))))
+
+
 class LossArguments(NamedTuple):
     """What a loss is evaluated on. Pass the loss through `attach`, or backward will recompute the logits."""
 
@@ -102,7 +115,8 @@ def arguments_for(
     plan = choose(inputs, entropy_grad=entropy, units=units)
     if plan.schedule == "single_pass":
         of_pass = loss_fn if replayed is None else lambda unused, entropy: loss_fn(replayed, entropy)
-        logprobs, entropies, zero = single_pass(inputs, plan.groups, of_pass, check=check)
+        values, zero = single_pass(inputs, plan.groups, of_pass, check=check)
+        logprobs, entropies = values[0], values[-1]
     else:
         logprobs, entropies, *_ = run.over_vocabulary(inputs, plan.schedule)
     logprobs = logprobs.view(shape) if replayed is None else replayed
@@ -114,25 +128,30 @@ def loss_of(
 ) -> LinearLossOutput:
     """`linear_loss`."""
     evaluate = checked_loss(loss_fn)
-    if units is not None:
-        check_units(units, inputs.shape)
-    inputs, on_host = locate_with(inputs, *([] if units is None else [units]))
-    if on_host:
-        hint = Units(lambda positions: on_host[0].expand(inputs.shape).flatten().numpy()[positions], certain=False)
-    else:
-        hint = Units(lambda positions: positions // max((1, *inputs.shape[-1:])), certain=False)
+    inputs, hint = locate_units(inputs, units)
     found = arguments_for(inputs, evaluate, hint, entropy=entropy, check=True)
     loss = evaluate(found.logprobs) if found.entropy is None else evaluate(found.logprobs, found.entropy)
     return LinearLossOutput(found.attach(loss), found.logprobs, found.entropy)
 
 
-def checked_loss(loss_fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A user's function, with a check on what it returns."""
+def locate_units(inputs: Inputs, units: Tensor | None) -> tuple[Inputs, Units]:
+    """`locate`, and the caller's `units`. By default each sequence is one."""
+    if units is not None:
+        check_units(units, inputs.shape)
+    inputs, on_host = locate_with(inputs, *([] if units is None else [units]))
+    if on_host:
+        return inputs, Units(lambda at: on_host[0].expand(inputs.shape).flatten().numpy()[at], certain=False)
+    return inputs, Units(lambda at: at // max((1, *inputs.shape[-1:])), certain=False)
+
+
+def checked_loss(loss_fn: Callable[..., Tensor], bundle: Callable[..., object] | None = None) -> Callable[..., Tensor]:
+    """A user's function, with a check on what it returns. It takes the values one by one, or as one `bundle`."""
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of the log-probs, got {type(loss_fn).__name__}.")
 
     def evaluate(*values: Tensor) -> Tensor:
-        loss = loss_fn(*(each.clone() for each in values))  # copies, which it may overwrite
+        copies = [each.clone() for each in values]  # which it may overwrite
+        loss = loss_fn(*copies) if bundle is None else loss_fn(bundle(*copies))
         if not isinstance(loss, Tensor) or not loss.is_floating_point():
             found = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
             raise TypeError(f"loss_fn must return a scalar floating-point tensor, got {found}.")

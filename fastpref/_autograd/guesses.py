@@ -8,17 +8,18 @@ from torch import Tensor
 from fastpref._engine.grads import GradOutputs
 
 _ROUNDING = 64  # in epsilons: two evaluations of one gradient may differ by this much, relative to its size
+_MOST = len(GradOutputs._fields)  # of the values are differentiable
 
 
 class Guesses:
-    """`values` are the flat log-probs, and the entropy if the loss takes it. The pass fills them in `order`."""
+    """`values` are the loss's flat arguments, which begin as `GradOutputs` do. The pass fills them in `order`."""
 
     def __init__(
         self, loss_fn: Callable[..., Tensor], values: Sequence[Tensor], shape: torch.Size, order: Tensor, *, check: bool
     ) -> None:
         self._loss_fn, self._values, self._shape, self._order, self._check = loss_fn, values, shape, order, check
         self._done = 0
-        self.made: list[Tensor | None] = [torch.zeros_like(values[0]), None]
+        self.made: list[Tensor | None] = [torch.zeros_like(values[0]), None, None]
 
     def advance(self, n: int) -> GradOutputs | None:
         """The guess for the next `n` tokens, which are now scored. None if the guesses cannot be relied on."""
@@ -34,13 +35,13 @@ class Guesses:
                 )
         if self._check and not self._agrees(self._probe() if self._done == n else gradient):
             return None
-        return GradOutputs(self._values[0].new_zeros(n) if own[0] is None else own[0], own[1])
+        return GradOutputs(self._values[0].new_zeros(n) if own[0] is None else own[0], *own[1:])
 
     def _probe(self) -> list[Tensor | None] | None:
         """The gradient with other stand-ins for the later tokens. It finds most coupling before a matmul is wasted."""
         later = self._order[self._done :]
         stand_ins = (later % 7 + 1).to(self._values[0].dtype) / 8
-        signed = zip(self._values, (-stand_ins, stand_ins), strict=False)
+        signed = zip(self._values, (-stand_ins, stand_ins, stand_ins, -stand_ins), strict=False)
         return self._gradient([values.index_copy(0, later, stand_in) for values, stand_in in signed])
 
     def _agrees(self, gradient: list[Tensor | None] | None) -> bool:
@@ -55,10 +56,10 @@ class Guesses:
     def _gradient(self, values: Sequence[Tensor]) -> list[Tensor | None] | None:
         # The hooks hide this short-lived graph from those of activation checkpointing.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            leaves = [each.detach().requires_grad_() for each in values]
+            leaves = [each.detach().requires_grad_(i < _MOST) for i, each in enumerate(values)]
             try:
                 loss = self._loss_fn(*(leaf.view(self._shape) for leaf in leaves))
-                return [*torch.autograd.grad(loss, leaves, allow_unused=True), None][:2]
+                return [*torch.autograd.grad(loss, leaves[:_MOST], allow_unused=True), None, None][:_MOST]
             except Exception:  # it may refuse the stand-ins; any other error recurs when the caller evaluates it
                 return None
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
+from fastpref._common.types import DivergenceKind
 from fastpref._engine import backends
 from fastpref._engine.backends.protocol import Backend
+from fastpref._engine.divergence_state import KINDS, TwoHeads
 from fastpref._engine.head import Head
 from fastpref._engine.workspace import Workspace
 
@@ -58,6 +60,35 @@ class Settings(NamedTuple):
         return cls(ignore_index, *transform, workspace_bytes, backends.NAMES[backend], SCHEDULES[schedule], stats)
 
 
+class Comparison(NamedTuple):
+    """The same for a second head: its own transform, and the divergence to take."""
+
+    logit_scale: float
+    softcap: float | None
+    kind: DivergenceKind
+    beta: float
+
+    def heads(self, policy: Head, weight: Tensor, bias: Tensor | None) -> TwoHeads:
+        ref = policy._replace(weight=weight, bias=bias, logit_scale=self.logit_scale, softcap=self.softcap)
+        return TwoHeads(policy, ref, self.kind, self.beta)
+
+    def pack(self) -> list[Number]:
+        return [self.logit_scale, self.softcap or 0.0, KINDS.index(self.kind), self.beta]
+
+    @classmethod
+    def unpack(cls, numbers: Sequence[Any]) -> "Comparison":
+        return cls(numbers[0], numbers[1] or None, KINDS[numbers[2]], numbers[3])
+
+
+class Reference(NamedTuple):
+    """A second head, detached, and in the policy's dtypes."""
+
+    hidden: Tensor  # [N, H']
+    weight: Tensor  # [V, H']; the same rows as the policy's if there is a shard
+    bias: Tensor | None
+    comparison: Comparison
+
+
 class Shard(NamedTuple):
     """Where this rank's rows lie in a head whose vocabulary is split over a process group."""
 
@@ -77,6 +108,7 @@ class Inputs(NamedTuple):
     shard: Shard | None
     support: Tensor | None = None  # [N, K], int64
     positions: Tensor | None = None  # of the scored rows, on the host. Unknown in a compiled graph.
+    ref: Reference | None = None
 
     @property
     def vocab_size(self) -> int:

@@ -7,20 +7,19 @@ and what is saved for backward has room for every row.
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.types import Number
 
 from fastpref._autograd.inputs import Settings
 from fastpref._autograd.schedule import log
-from fastpref._autograd.shared import WAITS, as_operator_outputs, blank_gradients, refuse_second_derivative
+from fastpref._autograd.shared import WAITS, as_operator_outputs, blank_gradients, refuse_second_derivative, scored_rows
 from fastpref._engine import forward, sparse
 from fastpref._engine.batch import ScoredBatch
 from fastpref._engine.context import running_on
 from fastpref._engine.grads import GradOutputs
 from fastpref._engine.matmuls import wide
-from fastpref._engine.rows import Rows, scored_positions
+from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import FIELDS, Results
 from fastpref._engine.workspace import cache_size, cached_columns
 
@@ -38,7 +37,7 @@ def logprobs(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The `Results` and the log-probs of `ids`. For backward: their raw logits, the state, and the Jacobian or e."""
     call, size = Settings.unpack(temperature, settings), labels.shape[0]
-    head, scored = call.head(weight, bias), _scored(labels, positions, weight, call)
+    head, scored = call.head(weight, bias), scored_rows(labels, positions, weight, call)
     backend = call.load_backend(weight, len(scored))
     log.debug(call.schedule)
     if len(scored) == 0:
@@ -106,7 +105,7 @@ def logprobs_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of hidden, weight and bias, from those of the log-probs, the entropy and the ids' log-probs."""
     call, (grad_logprobs, grad_entropy, grad_ids) = Settings.unpack(temperature, settings), grad_outputs
-    n = len(scored := _scored(labels, positions, weight, call))
+    n = len(scored := scored_rows(labels, positions, weight, call))
     batch = ScoredBatch(
         call.load_backend(weight, n),
         call.head(weight, bias),
@@ -121,12 +120,6 @@ def logprobs_backward(
     grad_output = GradOutputs(state.new_zeros(labels.shape) if grad_logprobs is None else grad_logprobs, grad_entropy)
     with running_on(hidden.device):
         return as_operator_outputs(batch.gradients(grad_output, grad_ids, wanted), hidden)
-
-
-def _scored(labels: Tensor, positions: Tensor | None, weight: Tensor, call: Settings) -> np.ndarray:
-    if positions is None:
-        return scored_positions(labels.cpu(), call.ignore_index, weight.shape[0])
-    return positions.cpu().numpy()  # a hook on saved tensors may have moved them
 
 
 def _saved_size(hidden: Tensor, weight: Tensor, room: int, call: Settings) -> int:

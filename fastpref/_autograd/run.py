@@ -1,13 +1,14 @@
 """From a checked call and its schedule to differentiable values: the operator for a whole head, or for a shard."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastpref._autograd import gathered, ops
+from fastpref._autograd import gathered, ops, top, two_head_ops
 from fastpref._autograd.inputs import Inputs, Schedule
-from fastpref._autograd.vocab_parallel import ShardedLogits, ShardedLogprobs
+from fastpref._autograd.vocab_parallel import ShardedDivergence, ShardedLogits, ShardedLogprobs
 from fastpref._engine.softmax_state import MASKED
 from fastpref._engine.sparse import repeats
 
@@ -32,6 +33,24 @@ def over_vocabulary(inputs: Inputs, schedule: Schedule, ids: Tensor | None = Non
     else:
         scores = Scores(*ShardedLogprobs.apply(hidden, weight, bias, ids, inputs))
     return scores if ids is None else scores._replace(id_logprobs=scores.id_logprobs[:, 1:])
+
+
+def over_two_heads(inputs: Inputs, schedule: Schedule) -> Sequence[Tensor]:
+    """The same for two heads: the flat log-probs, entropy, divergence and reference's log-probs."""
+    assert inputs.ref is not None
+    if inputs.shard is not None:
+        return ShardedDivergence.apply(*inputs[:3], inputs)
+    settings = *inputs.settings._replace(schedule=schedule).pack(), inputs.ref.comparison.pack()
+    return two_head_ops.divergence(*inputs[:3], *inputs.ref[:3], inputs.labels, inputs.positions, *settings)[:4]
+
+
+def top_of(inputs: Inputs, k: int) -> tuple[Tensor, Tensor]:
+    """The `[N, k]` log-probs and ids. The labels only say which rows are scored."""
+    hidden, weight, bias = inputs.hidden.detach(), inputs.weight.detach(), inputs.bias
+    tensors = hidden, weight, None if bias is None else bias.detach(), inputs.labels, inputs.positions
+    if inputs.shard is not None:
+        return top.likeliest(*tensors, k, inputs.settings, inputs.shard)
+    return top.top_logprobs(*tensors, k, *inputs.settings.pack())
 
 
 def over_support(inputs: Inputs, support: Tensor, ids: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fastpref._autograd.inputs import Inputs, Schedule
+from fastpref._autograd.inputs import Inputs, Reference, Schedule
 from fastpref._engine.groups import cpu_workspace, plan_groups
+from fastpref._engine.two_head_store import as_one_head, least_share, stored_columns
+from fastpref._engine.workspace import Workspace
 
 log = logging.getLogger("fastpref.schedule")
 """At the DEBUG level, the name of each schedule as it runs. At INFO, a single pass that had to give up."""
@@ -34,6 +36,8 @@ def choose(inputs: Inputs, *, entropy_grad: bool, units: Units | None = None) ->
     trains_head = weight.requires_grad or (bias is not None and bias.requires_grad)
     if not (torch.is_grad_enabled() and (trains_head or hidden.requires_grad)):
         return Plan("score")
+    if inputs.ref is not None:
+        return _for_two_heads(inputs, inputs.ref, units, frozen=not trains_head)
     if inputs.support is not None and not entropy_grad:  # then no gradient passes through the whole vocabulary
         return Plan("score")
     # In three cases backward recomputes the logits. float16 lacks the range for e. A rank's e is not final until the
@@ -43,14 +47,34 @@ def choose(inputs: Inputs, *, entropy_grad: bool, units: Units | None = None) ->
         return Plan("score")
     if not (trains_head or entropy_grad):
         return Plan("frozen_head")
-    if units is None or inputs.positions is None:
+    groups = _groups(inputs, units, inputs.settings.workspace, frozen=not trains_head)
+    return Plan("cached") if groups is None else Plan("single_pass", groups)
+
+
+def _for_two_heads(inputs: Inputs, ref: Reference, units: Units | None, *, frozen: bool) -> Plan:
+    """Their store has the range of any dtype, and determines the logits under a softcap."""
+    dtype, workspace = inputs.hidden.dtype, inputs.settings.workspace
+    if inputs.shard is not None:
+        return Plan("score")
+    if dtype == torch.float16:  # it must see the loss scale before it rounds a gradient
         return Plan("cached")
-    active = inputs.positions.numpy()
+    least = least_share(ref.comparison.kind)
+    if groups := _groups(inputs, units, as_one_head(workspace, dtype), frozen=frozen, least=least):
+        return Plan("single_pass", groups)
+    n = (inputs.labels if inputs.positions is None else inputs.positions).shape[0]
+    fits = stored_columns(n, inputs.vocab_size, dtype, workspace) >= inputs.vocab_size
+    return Plan("frozen_head" if frozen and not fits else "cached")
+
+
+def _groups(
+    inputs: Inputs, units: Units | None, workspace: Workspace, *, frozen: bool, least: float = 0
+) -> list[np.ndarray] | None:
+    if units is None or inputs.positions is None:
+        return None
+    active, dtype, groups = inputs.positions.numpy(), inputs.hidden.dtype, None
     if units.idle is not None:
         active = active[~units.idle[active]]
-    plan = partial(plan_groups, active, units.of(active), inputs.vocab_size, hidden.dtype, frozen=not trains_head)
-    workspace, groups = inputs.settings.workspace, None
-    if hidden.is_cpu and units.certain:
-        groups = plan(cpu_workspace(len(active), inputs.vocab_size, hidden.dtype, workspace))
-    groups = groups or plan(workspace)
-    return Plan("cached") if groups is None else Plan("single_pass", groups)
+    plan = partial(plan_groups, active, units.of(active), inputs.vocab_size, dtype, frozen=frozen, least_share=least)
+    if inputs.hidden.is_cpu and units.certain:
+        groups = plan(cpu_workspace(len(active), inputs.vocab_size, dtype, workspace))
+    return groups or plan(workspace)

@@ -2,13 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fastpref._autograd.inputs import Settings
 from fastpref._engine.grads import Grads
+from fastpref._engine.rows import scored_positions
 
 WAITS = (torch.Tag.cudagraph_unsafe,)
 """The tags of an operator that reads values on the host, which a CUDA graph would not do again when it is replayed."""
+
+
+def scored_rows(labels: Tensor, positions: Tensor | None, weight: Tensor, call: Settings) -> np.ndarray:
+    if positions is None:
+        return scored_positions(labels.cpu(), call.ignore_index, weight.shape[0])
+    return positions.cpu().numpy()  # a hook on saved tensors may have moved them
 
 
 def as_operator_outputs(grads: Grads, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:

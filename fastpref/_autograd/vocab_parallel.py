@@ -4,15 +4,18 @@ Each rank scans its own columns for the same tokens. Three small reductions merg
 gradient. No logit and no part of the weight crosses ranks.
 """
 
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
 
 from fastpref._autograd import gathered
-from fastpref._autograd.inputs import Inputs, Settings, Shard
+from fastpref._autograd.inputs import Comparison, Inputs, Settings, Shard
 from fastpref._autograd.schedule import log
 from fastpref._engine import sparse
 from fastpref._engine.backends.protocol import Backend
@@ -23,6 +26,7 @@ from fastpref._engine.head import Head
 from fastpref._engine.matmuls import wide
 from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import FIELDS, MASKED, Results, SoftmaxState, settle, update_shift, write_logprobs
+from fastpref._engine.two_heads import TwoHeadPass
 
 
 class ShardedLogprobs(torch.autograd.Function):
@@ -43,7 +47,9 @@ class ShardedLogprobs(torch.autograd.Function):
         if len(scored):
             with running_on(hidden.device):
                 rows = Rows(hidden, inputs.labels, None, ids).select(scored)
-                state = _merged_state(backend, head, rows, shard, call)
+                state = _started_state(backend, head, rows, shard)
+                backend.scan(head, rows, state, stats=call.stats, scratch_bytes=call.workspace_bytes)
+                state = _merged(state, head, shard)
                 write_logprobs(state, results.logprobs, rows.slots)
                 if call.stats:
                     backend.write_stats(head, state, shard.vocab_size, results, rows.slots)
@@ -93,6 +99,69 @@ class ShardedLogits(torch.autograd.Function):
         return *_finished(grads, ctx.shard), None, None
 
 
+class ShardedDivergence(torch.autograd.Function):
+    """The twin of `two_head_ops.divergence`, in the score schedule. The reference is split as the policy is."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, inputs: Inputs) -> tuple[Tensor, ...]:
+        assert inputs.positions is not None
+        assert inputs.ref is not None
+        log.debug("score")
+        ref, scored = inputs.ref, inputs.positions.numpy()
+        ctx.call = inputs.settings, inputs.shard, ref.comparison, scored
+        out, state = hidden.new_zeros((4, hidden.shape[0]), dtype=wide(hidden.dtype)), hidden.new_empty(0)
+        if len(scored):
+            with running_on(hidden.device):
+                rows = Rows(hidden, inputs.labels, ref_hidden=ref.hidden).select(scored)
+                state = _two_heads(weight, bias, ref.weight, ref.bias, *ctx.call).forward(rows, out)
+        ctx.save_for_backward(hidden, inputs.labels, ref.hidden, state, weight, bias, ref.weight, ref.bias)
+        values = [each.clone() for each in out]
+        ctx.mark_non_differentiable(values[3])
+        return tuple(values)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Any, ...]:
+        (hidden, labels, ref_hidden, state, *heads), (_, shard, _, scored) = ctx.saved_tensors, ctx.call
+        batch, given = Rows(hidden, labels, ref_hidden=ref_hidden), GradOutputs(*grad_outputs[:3])
+        with running_on(hidden.device):
+            grads = _two_heads(*heads, *ctx.call).gradients(
+                batch, scored, state, given, ctx.needs_input_grad[:3], hidden_dtype=wide(hidden.dtype)
+            )
+        return *_finished(grads, shard), None
+
+
+def sharded_top(
+    backend: Backend, head: Head, rows: Rows, k: int, shard: Shard, call: Settings
+) -> tuple[Tensor, Tensor]:
+    """`sparse.likeliest` of every rank's own first k."""
+    state, own = _started_state(backend, head, rows, shard), min(k, head.vocab_size)
+    raw, ids = backend.scan_top(head, rows, state, own, scratch_bytes=call.workspace_bytes)
+    raw, ids = pad(raw.clamp(min=MASKED), (0, k - own), value=MASKED), pad(ids, (0, k - own), value=shard.vocab_size)
+    raw, ids = (_from_ranks(each, shard).flatten(1) for each in (raw, ids))
+    return sparse.likeliest(head, _merged(state, head, shard), raw, ids, k)
+
+
+def _two_heads(
+    weight: Tensor,
+    bias: Tensor | None,
+    ref_weight: Tensor,
+    ref_bias: Tensor | None,
+    call: Settings,
+    shard: Shard,
+    comparison: Comparison,
+    scored: np.ndarray,
+) -> TwoHeadPass:
+    heads = comparison.heads(call.head(weight, bias, shard.start), ref_weight, ref_bias)
+    return TwoHeadPass(call.load_backend(weight, len(scored)), heads, call.workspace, partial(_from_ranks, shard=shard))
+
+
+def _from_ranks(values: Tensor, shard: Shard) -> Tensor:
+    everyone = [values.new_empty(values.shape) for _ in range(dist.get_world_size(shard.group))]
+    dist.all_gather(everyone, values.contiguous(), shard.group)
+    return torch.stack(everyone, 1)
+
+
 def _finished(grads: Grads, shard: Shard) -> Grads:
     """The ranks' hidden gradients are summed in float32, before autograd rounds them."""
     if grads.hidden is not None and shard.reduce_hidden_grad:
@@ -106,13 +175,16 @@ def _reduced(values: Tensor, shard: Shard, *, maximum: bool = False) -> Tensor:
     return values
 
 
-def _merged_state(backend: Backend, head: Head, rows: Rows, shard: Shard, call: Settings) -> Tensor:
+def _started_state(backend: Backend, head: Head, rows: Rows, shard: Shard) -> Tensor:
     state = backend.start_state(head, rows)
     fields = SoftmaxState.of(state)
     fields.label.copy_(_reduced(fields.label, shard))  # it is 0 on every rank but the label's
     fields.shift.copy_(fields.label.clamp(min=MASKED))
-    backend.scan(head, rows, state, stats=call.stats, scratch_bytes=call.workspace_bytes)
-    update_shift(state, _reduced(fields.row_max, shard, maximum=True), head.out_scale)
+    return state
+
+
+def _merged(state: Tensor, head: Head, shard: Shard) -> Tensor:
+    update_shift(state, _reduced(SoftmaxState.of(state).row_max, shard, maximum=True), head.out_scale)
     sums = state[:, SoftmaxState._fields.index("sumexp_others") :]  # log_odds is among them, and is settled afresh
     sums.copy_(_reduced(sums, shard))
     settle(state, head.out_scale)

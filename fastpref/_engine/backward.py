@@ -6,7 +6,7 @@ gradient takes one elementwise pass over e first. The outer loop is over the voc
 gradient is finished and rounded once, with no float32 V × H buffer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -49,11 +49,6 @@ def backward(
     usable = cached is not None and not (entropy and head.softcap is not None)
     cached_columns = min(cached.exp_logits.shape[1], head.vocab_size) if cached and usable else 0
     factors, terms = _factorise(backend, head, state, grad_output, hidden.dtype, cached_columns)
-    summed = None if grads.hidden is None else torch.empty_like(hidden, dtype=state.dtype)
-    scaled = hidden
-    if grads.weight is not None and ((cached_columns and not entropy) or hidden.dtype == torch.float16):
-        scaled = torch.empty_like(hidden)
-        backend.scale_rows(hidden, factors, scaled)
 
     def logit_grads(columns: slice, block: slice, scratch: Tensor) -> Tensor:
         """These logits' gradient over `factors`, in `scratch` unless the cache already holds it."""
@@ -73,11 +68,35 @@ def backward(
         backend.exp_to_grads(chunk, state[block], terms[block], exp_logits, out)
         return out
 
+    chunks = _chunks(backend, head, rows, cached, cached_columns, entropy, grads, workspace)
+    has_factors = (cached_columns > 0 and not entropy) or hidden.dtype == torch.float16
+    multiply_out(backend, head, rows, chunks, logit_grads, factors, grads, workspace, scale_hidden=has_factors, add=add)
+
+
+def multiply_out(
+    backend: Backend,
+    head: Head,
+    rows: Rows,
+    chunks: Iterable[tuple[slice, list[slice], Tensor]],
+    logit_grads: Callable[[slice, slice, Tensor], Tensor],
+    factors: Tensor,
+    grads: Grads,
+    workspace: Workspace,
+    *,
+    scale_hidden: bool,
+    add: bool,
+) -> None:
+    """Multiply each chunk of the logits' gradient over `factors` into `grads`. They are 1 unless `scale_hidden`."""
+    summed = None if grads.hidden is None else torch.empty_like(rows.hidden, dtype=factors.dtype)
+    scaled = rows.hidden
+    if grads.weight is not None and scale_hidden:
+        scaled = torch.empty_like(rows.hidden)
+        backend.scale_rows(rows.hidden, factors, scaled)
     multiply_into = partial(backend.multiply_into, scratch_bytes=workspace.scratch_bytes)
-    for columns, blocks, scratch in _chunks(backend, head, rows, cached, cached_columns, entropy, grads, workspace):
+    for columns, blocks, scratch in chunks:
         weight_grad = target = None if grads.weight is None else grads.weight[columns]
         if target is not None and len(blocks) > 1:
-            weight_grad = target.to(state.dtype) if add else torch.empty_like(target, dtype=state.dtype)
+            weight_grad = target.to(factors.dtype) if add else torch.empty_like(target, dtype=factors.dtype)
         for block in blocks:
             grad, more = logit_grads(columns, block, scratch), add or block.start > 0
             if summed is not None:
@@ -93,11 +112,19 @@ def backward(
         backend.scale_rows(summed, factors, grads.hidden, rows.slots)
 
 
+def float16_factors(size: Tensor) -> Tensor:
+    """float16 has the range for a gradient's square root, so each operand of the matmuls carries half of its `size`."""
+    return (size.log2() / 2 - 3).round().clamp(min=-60).exp2()
+
+
 def _factorise(
     backend: Backend, head: Head, state: Tensor, grad_output: GradOutputs, dtype: torch.dtype, cached_columns: int
 ) -> tuple[Tensor, Tensor]:
     """Split the logits' gradient into a factor a row, and the `gradient_terms` of what is left."""
-    terms, fields = backend.gradient_terms(head, state, *grad_output), SoftmaxState.of(state)
+    terms, fields = (
+        backend.gradient_terms(head, state, grad_output.logprobs, grad_output.entropy),
+        SoftmaxState.of(state),
+    )
     if cached_columns and grad_output.entropy is None:
         factors = terms[:, 0]
         if cached_columns < head.vocab_size:  # the recomputed columns must match the cached ones, which are e itself
@@ -105,10 +132,8 @@ def _factorise(
         return factors, terms
     if dtype != torch.float16:
         return state.new_ones(state.shape[0]), terms
-    # float16 has the range for a gradient's square root, so each operand of the matmuls carries half of its size.
     size = grad_output.logprobs.abs() + (0 if grad_output.entropy is None else grad_output.entropy.abs())
-    size = size * head.grad_scale * torch.sigmoid(-fields.log_odds)
-    factors = (size.log2() / 2 - 3).round().clamp(min=-60).exp2()
+    factors = float16_factors(size * head.grad_scale * torch.sigmoid(-fields.log_odds))
     return factors, terms / factors[:, None]
 
 

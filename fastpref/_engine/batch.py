@@ -12,7 +12,7 @@ from fastpref._engine.backends.protocol import Backend
 from fastpref._engine.backward import CachedExp, backward
 from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.head import Head
-from fastpref._engine.rows import Rows, download, upload
+from fastpref._engine.rows import Rows, upload
 from fastpref._engine.workspace import Workspace
 
 
@@ -42,18 +42,13 @@ class ScoredBatch(NamedTuple):
         if self.jacobian is not None and grad_output.entropy is None:
             grads = self._from_jacobian(self.jacobian, grad_output)
         else:
-            grads = self.from_rows(self.active(grad_output), grad_output, wanted, hidden_dtype)
+            grads = self.from_rows(grad_output.active(self.scored), grad_output, wanted, hidden_dtype)
         if batch.ids is not None and self.id_logits is not None and len(self.scored):
             state = self._scored_rows().spread(self.state, batch.n)
-            terms = backend.gradient_terms(head, state, *grad_output)
+            terms = backend.gradient_terms(head, state, grad_output.logprobs, grad_output.entropy)
             values = sparse.id_logit_grads(head, state, terms, batch.ids, self.id_logits, grad_ids)
             sparse.multiply_out(backend, head, batch.hidden, batch.ids, self.id_logits, values, grads, add=True)
         return grads
-
-    def active(self, grad_output: GradOutputs) -> np.ndarray:
-        """Which of the n rows have a gradient. Waits for the device."""
-        copies = download(*(grad for grad in grad_output if grad is not None))
-        return np.any([copy.numpy()[self.scored] != 0 for copy in copies], 0)
 
     def from_rows(
         self,
@@ -75,7 +70,7 @@ class ScoredBatch(NamedTuple):
         grads = Grads.allocate(self.head, self.batch.hidden, len(self.scored), (True, False, False))
         if len(self.scored) and grads.hidden is not None:
             rows = self._scored_rows()
-            terms = self.backend.gradient_terms(self.head, self.state, *grad_output.of(rows))
+            terms = self.backend.gradient_terms(self.head, self.state, rows.gather(grad_output.logprobs), None)
             self.backend.scale_rows(jacobian, terms[:, 0], grads.hidden, rows.slots)
         return grads
 

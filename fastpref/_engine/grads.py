@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastpref._engine.head import Head
-from fastpref._engine.rows import Rows
+from fastpref._engine.rows import Rows, download
 
 
 class GradOutputs(NamedTuple):
@@ -15,9 +16,15 @@ class GradOutputs(NamedTuple):
 
     logprobs: Tensor
     entropy: Tensor | None = None
+    divergence: Tensor | None = None
 
     def of(self, rows: Rows) -> "GradOutputs":
-        return GradOutputs(rows.gather(self.logprobs), None if self.entropy is None else rows.gather(self.entropy))
+        return GradOutputs._make(None if grad is None else rows.gather(grad) for grad in self)
+
+    def active(self, positions: np.ndarray) -> np.ndarray:
+        """Which of `positions` have a gradient. Waits for the device."""
+        copies = download(*(grad for grad in self if grad is not None))
+        return np.any([copy.numpy()[positions] != 0 for copy in copies], 0)
 
 
 class Grads(NamedTuple):

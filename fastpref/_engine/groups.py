@@ -19,12 +19,19 @@ _NEARLY_ALL = 0.96  # to recompute the rest costs less than another group's pass
 
 
 def plan_groups(
-    positions: np.ndarray, units: np.ndarray, vocab_size: int, dtype: torch.dtype, workspace: Workspace, *, frozen: bool
+    positions: np.ndarray,
+    units: np.ndarray,
+    vocab_size: int,
+    dtype: torch.dtype,
+    workspace: Workspace,
+    *,
+    frozen: bool,
+    least_share: float = 0,
 ) -> list[np.ndarray] | None:
     """The `positions` in groups that split none of their `units`, or None where the cached schedule does as well.
 
     Groups are as few as fit the workspace. If that would be too many, they grow, and recompute the columns that do
-    not fit.
+    not fit, as long as they store `least_share` of them.
     """
     row_bytes = padded(vocab_size) * dtype.itemsize
     if dtype not in MOST_GROUPS or len(positions) * row_bytes <= workspace.storage:
@@ -41,7 +48,7 @@ def plan_groups(
     cuts = _even_cuts(ends, workspace.size // row_bytes, most)  # these may overflow by the backend's share
     if cached_share(cuts) < _NEARLY_ALL:
         cuts = _even_cuts(ends, _group_bytes(workspace) // row_bytes, most)
-    if cached_share(cuts) < _LEAST_CACHED:
+    if cached_share(cuts) < max(_LEAST_CACHED, least_share):
         return None
     return [np.sort(positions[rows]) for rows in np.split(order, cuts[:-1])]
 

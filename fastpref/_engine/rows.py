@@ -12,6 +12,7 @@ class Rows(NamedTuple):
     labels: Tensor  # [n], int64
     slots: Tensor | None = None  # their positions in the batch; None if they are all of it, in order
     ids: Tensor | None = None  # [n, K], int64: the label, then other ids to score. See `sparse`.
+    ref_hidden: Tensor | None = None  # [n, H'], contiguous: the reference's, where there are two heads
 
     @property
     def n(self) -> int:
@@ -26,12 +27,12 @@ class Rows(NamedTuple):
         """Of a whole batch, the rows at increasing `positions`."""
         if len(positions) < self.n:
             return self.take(upload(positions, self.hidden.device))
-        return self._replace(hidden=self.hidden.contiguous(), labels=self.labels.contiguous())
+        return Rows._make(None if values is None else values.contiguous() for values in self)
 
     def take(self, index: Tensor) -> "Rows":
         """Of a whole batch, the rows at `index`."""
-        ids = None if self.ids is None else self.ids.index_select(0, index)
-        return Rows(self.hidden.index_select(0, index), self.labels.index_select(0, index), index, ids)
+        batch = self._replace(slots=None)
+        return Rows._make(None if each is None else each.index_select(0, index) for each in batch)._replace(slots=index)
 
     def gather(self, values: Tensor) -> Tensor:
         """These rows' entries of a tensor over the batch."""

@@ -23,6 +23,15 @@ def id_logprobs(head: Head, state: Tensor, ids: Tensor, raw: Tensor) -> Tensor:
     return torch.where(ids == ids[:, :1], own, values.clamp_(max=0)).masked_fill_(ids < 0, 0)
 
 
+def likeliest(head: Head, state: Tensor, raw: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """From a finished state and the candidates of `scan_top`: the log-probs and ids of the first k, in order."""
+    ids, order = ids.sort()
+    raw, order = raw.gather(1, order).sort(descending=True, stable=True)
+    raw, fields = raw[:, :k], SoftmaxState.of(state)
+    above = (raw.masked_fill(raw <= MASKED, -torch.inf) - fields.shift[:, None]).mul_(head.out_scale)
+    return above.sub_(total(fields, head.out_scale).log_()[:, None]).clamp_(max=0), ids.gather(1, order[:, :k])
+
+
 def id_logit_grads(
     head: Head, state: Tensor, terms: Tensor, ids: Tensor, raw: Tensor, grad_ids: Tensor | None
 ) -> Tensor:

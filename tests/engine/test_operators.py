@@ -45,11 +45,22 @@ LOSSES = {
     "ids": lambda h, w, y, **o: fastpref.gather_logprobs(h, w, with_ids(y), **o).square().mean(),
     "support": lambda h, w, y, **o: fastpref.token_logprobs(h, w, y, support=with_ids(y), **o).sum(),
     "custom": lambda h, w, y, **o: fastpref.linear_loss(h, w, y, lambda x, e: (x * e).mean(), entropy=True, **o).loss,
+    "divergence": lambda h, w, y, **o: sum(
+        fastpref.token_divergence(h, w, y, fastpref.ReferenceHead(h * 0.9, w), kind="jsd", **o)
+    ).sum(),
+    "distil": lambda h, w, y, **o: (
+        fastpref.linear_divergence_loss(
+            h, w, y, fastpref.ReferenceHead(h * 0.9, w), lambda t: t.divergence.mean(), **o
+        ).loss
+    ),
+    "top": lambda h, w, y, **o: fastpref.gather_logprobs(
+        h, w, fastpref.topk_logprobs(h, w, 3, mask=y >= 0, **o).ids, **o
+    ).mean(),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["statistics", "frozen", "ids", "support"])
+@pytest.mark.parametrize("name", ["statistics", "frozen", "top", "support", "divergence"])
 def test_opcheck(device, name):
     """On the calls of a compiled graph, which must be reproducible down to their padding."""
     torch.compiler.reset()

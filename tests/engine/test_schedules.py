@@ -37,6 +37,8 @@ def multiplied(monkeypatch):
     sizes = {
         "scan": lambda head, rows, **others: head.weight.numel() * rows.n,
         "logit_grads": lambda head, rows, **others: head.weight.numel() * rows.n,
+        "scan_top": lambda head, rows, **others: head.weight.numel() * rows.n,
+        "scan_both": lambda heads, rows, **others: 2 * heads.policy.weight.numel() * rows.n,
         "multiply_into": lambda a, b, **others: a.numel() * b.shape[1],
     }
     monkeypatch.setattr(backends, "load", counted)
@@ -139,6 +141,35 @@ def test_32_ids_cost_the_matmuls_of_one_label(multiplied, frozen):
     assert multiplied(weight, labels) == 3 - frozen
 
 
+@pytest.mark.parametrize("kind", ["reverse_kl", "forward_kl", "jsd"])
+@pytest.mark.parametrize(("trains", "matmuls"), [("nothing", 2), ("hidden", 3), ("both", 4)])
+def test_dpo_with_an_exact_divergence_is_at_the_same_floor(multiplied, kind, trains, matmuls):
+    """With four times more to store than the workspace holds."""
+    hidden, weight, labels = problem(16, 8, vocabulary=1024, dtype=torch.bfloat16)
+    hidden.requires_grad_(trains != "nothing"), weight.requires_grad_(trains == "both")
+
+    def loss_fn(t):
+        return (
+            fastpref.dpo_loss(*t.logprobs.sum(1).chunk(2), *t.ref_logprobs.sum(1).chunk(2)).loss + t.divergence.mean()
+        )
+
+    ref, options = fastpref.ReferenceHead(hidden * 0.9, weight), {"kind": kind, "units": torch.arange(16)[:, None] % 8}
+    loss = fastpref.linear_divergence_loss(hidden, weight, labels, ref, loss_fn, workspace_mib=0.125, **options).loss
+    if loss.requires_grad:
+        loss.backward()
+    assert multiplied(weight, labels) == matmuls
+
+
+@pytest.mark.parametrize("kind", ["reverse_kl", "jsd"])
+@pytest.mark.parametrize(("frozen", "workspace_mib", "matmuls"), [(False, 640, 4), (True, 0.2, 3), (False, 0.2, 6)])
+def test_what_token_divergence_costs(multiplied, kind, frozen, workspace_mib, matmuls):
+    hidden, weight, labels = problem(128, vocabulary=1024)
+    ref, options = fastpref.ReferenceHead(hidden * 0.9, weight), {"kind": kind, "workspace_mib": workspace_mib}
+    found = fastpref.token_divergence(hidden, weight.requires_grad_(not frozen), labels, ref, **options)
+    found.divergence.sum().backward()
+    assert multiplied(weight, labels) == matmuls
+
+
 @pytest.mark.parametrize("workspace_mib", [0.1, 640])
 def test_rows_without_a_gradient_cost_no_backward_matmul(multiplied, workspace_mib):
     hidden, weight, labels = problem(8, 16, vocabulary=1024)
@@ -197,7 +228,7 @@ def test_the_single_pass_takes_any_upstream_gradient(backend, device, groups):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["auto", "torch"])
-@pytest.mark.parametrize("method", ["dpo", "rlpr"])
+@pytest.mark.parametrize("method", ["dpo", "rlpr", "jsd"])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("tokens", [64, 640])
 def test_memory_is_the_workspace_and_what_is_per_token(device, name, method, frozen, tokens):
@@ -209,6 +240,11 @@ def test_memory_is_the_workspace_and_what_is_per_token(device, name, method, fro
         inputs, options = (hidden, weight, labels), {"workspace_mib": 4, "backend": name}
         if method == "dpo":
             fastpref.linear_dpo_loss(*inputs, ref_hidden=hidden, **options).loss.backward()
+        elif method == "jsd":
+            ref = fastpref.ReferenceHead(hidden, weight, logit_scale=0.9)
+            fastpref.linear_divergence_loss(
+                *inputs, ref, lambda t: t.divergence.sum(), kind="jsd", **options
+            ).loss.backward()
         else:
             fastpref.linear_rlpr_loss(*inputs, labels * 0 - 12.0, hidden.detach()[:, 0, 0], **options).loss.backward()
 

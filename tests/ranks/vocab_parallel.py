@@ -59,6 +59,32 @@ def a_banned_label():
     assert ours.logprobs[0] == -math.inf
 
 
+def two_heads_and_the_top_k():
+    """The first rank has fewer rows than k, and only the second knows of the ban."""
+    own, group = slice(20, None) if dist.get_rank() else slice(20), {"process_group": dist.group.WORLD}
+    torch.manual_seed(0)
+    (hidden, weight, labels), (ref_hidden, ref_weight, _) = problem(7, ignored=0.2), problem(7, depth=8)
+    whole = fastpref.ReferenceHead(ref_hidden, ref_weight)
+    part, shard = whole._replace(weight=ref_weight[own]), weight.detach()[own].requires_grad_()
+    for kind, backend in zip(("reverse_kl", "forward_kl", "jsd"), ("cpu", "torch", "triton"), strict=True):
+        ours = torch.stack(fastpref.token_divergence(hidden, shard, labels, part, kind=kind, backend=backend, **group))
+        theirs = torch.stack(reference.token_divergence(hidden.double(), weight, labels, whole, kind=kind))
+        assert_values(ours, theirs)
+        grads, true_grads = (
+            torch.autograd.grad(ours.sum(), (hidden, shard)),
+            torch.autograd.grad(theirs.sum(), (hidden, weight)),
+        )
+        assert_gradient(grads[0], true_grads[0]), assert_gradient(grads[1], true_grads[1][own])
+        top, true_top = (
+            fastpref.topk_logprobs(hidden, shard, 32, backend=backend, **group),
+            reference.topk_logprobs(hidden, weight, 32),
+        )
+        assert torch.equal(top.ids, true_top.ids)
+        assert_values(top.logprobs, true_top.logprobs)
+    part = part._replace(bias=torch.zeros(300).index_fill(0, torch.tensor(99), -math.inf)[own])
+    assert torch.equal(fastpref.token_divergence(hidden, shard, labels, part, **group).divergence.isinf(), labels >= 0)
+
+
 def sequence_parallelism():
     """Each rank owns half of the tokens, and their gradient must be summed over the ranks exactly once."""
     mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
@@ -102,7 +128,7 @@ def mistakes():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
-    plain_shards(), a_banned_label(), sequence_parallelism(), mistakes()
+    plain_shards(), a_banned_label(), two_heads_and_the_top_k(), sequence_parallelism(), mistakes()
     with pytest.MonkeyPatch.context() as patch:
         a_group_of_one_rank_makes_no_collective(patch)
     print("passed", flush=True)

@@ -54,7 +54,7 @@ def test_a_right_result_from_the_wrong_schedule_fails(monkeypatch, capsys):
     assert main([*QUICK, "--schedule=single_pass"]) == 1
     printed = capsys.readouterr().out
     assert "FAILED ran cached" in printed
-    assert "0 of 5 checks passed" in printed
+    assert "0 of 7 checks passed" in printed
 
 
 @pytest.mark.parametrize("name", ["score", "frozen", "kept", "recomputed", "entropy", "dpo", "rlpr"])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastpref._engine import softmax_state
+from fastpref._engine.backends import torch_backend
 from fastpref._engine.head import Head
 from fastpref._engine.matmuls import has_bfloat16_instructions
 from fastpref._engine.rows import Rows
@@ -22,6 +23,8 @@ _MOST_TOKENS = 2048  # likewise for the packed hidden states, which every block 
 
 # These are a few values a token, so PyTorch is as fast.
 write_stats, gradient_terms = softmax_state.write_stats, softmax_state.gradient_terms
+scan_top, scan_both = torch_backend.scan_top, torch_backend.scan_both
+mixture_sums, divergence_grads = torch_backend.mixture_sums, torch_backend.divergence_grads
 
 
 def new_operand(like: Tensor, *shape: int) -> Tensor:

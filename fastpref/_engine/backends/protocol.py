@@ -4,6 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from fastpref._engine.divergence_state import TwoHeads
 from fastpref._engine.head import Head
 from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import Results
@@ -44,6 +45,13 @@ class Backend(Protocol):
         The last scan may be given the batch's contiguous `logprobs`, and then writes each row's to its slot.
         """
 
+    def scan_top(self, head: Head, rows: Rows, state: Tensor, k: int, *, scratch_bytes: int) -> tuple[Tensor, Tensor]:
+        """`scan` with nothing stored, which also returns each row's k largest raw logits and their int64 ids.
+
+        Both are `[n, k]`, in any order, and k is at most 128 and the head's size. Of equal logits the lower ids are
+        taken. A banned one may be given as `MASKED`. A row with a NaN may get any ids of the head.
+        """
+
     def write_stats(self, head: Head, state: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
         """`softmax_state.write_stats`: the statistics of a finished state, to rows `index` of `out`."""
 
@@ -62,6 +70,33 @@ class Backend(Protocol):
         label's, gives c. An x within half the dtype's epsilon of the row's largest is replaced by the exact
         out_scale · (row_max − shift): in a peaked row, that entry's rounding would be most of the error.
         """
+
+    def scan_both(
+        self, heads: TwoHeads, rows: Rows, sums: Tensor | None, stored: Tensor | None, *, scratch_bytes: int
+    ) -> None:
+        """Merge these columns of two heads, without each label's, into the `divergence_state.Sums`, and store them.
+
+        `two_head_store` describes `stored`, which has a step for each `COLUMN_STEP` columns. Only this backend's next
+        two steps read it, and it is never rescaled. Equal heads must give equal logits, bit for bit.
+        """
+
+    def mixture_sums(
+        self, heads: TwoHeads, rows: Rows, state: Tensor, stored: Tensor, sums: Tensor, *, scratch_bytes: int
+    ) -> None:
+        """Add the three `divergence_state.mixture_terms` of all the `stored` columns to the `[n, 3]` `sums`."""
+
+    def divergence_grads(
+        self,
+        heads: TwoHeads,
+        rows: Rows,
+        state: Tensor,
+        terms: Tensor,
+        stored: Tensor,
+        out: Tensor,
+        *,
+        scratch_bytes: int,
+    ) -> None:
+        """From these `stored` columns, write the gradient that `divergence_state.gradient_terms` describes to `out`."""
 
     def gather_logits(self, head: Head, hidden: Tensor, ids: Tensor) -> Tensor:
         """The raw logits at `ids`, `[n, K]` in the wide dtype. An id outside this part of the head gives 0."""

@@ -1,14 +1,21 @@
 """The `Backend` steps in plain PyTorch, on any device. Blocks of float32 logits stand in for the kernels' tiles."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from fastpref._engine.backends.torch_blocks import (
+    BLOCKS_ALIVE,
+    blocks_of,
+    exp,
+    label_columns,
+    put_at_labels,
+    raw_logits,
+)
 from fastpref._engine.backends.torch_sparse import gather_logits, sparse_multiply_into
+from fastpref._engine.backends.torch_two_heads import divergence_grads, mixture_sums, scan_both
 from fastpref._engine.head import Head
-from fastpref._engine.matmuls import multiply_into, product, wide
-from fastpref._engine.rows import Rows, put_in_rows
+from fastpref._engine.matmuls import multiply_into, wide
+from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import (
     FIELDS,
     MASKED,
@@ -20,26 +27,28 @@ from fastpref._engine.softmax_state import (
     write_logprobs,
     write_stats,
 )
-from fastpref._engine.workspace import MIB, cut, cut_evenly
+from fastpref._engine.workspace import MIB, cut
 
 __all__ = [
     "CHUNK_BYTES",
+    "divergence_grads",
     "exp_to_grads",
     "gather_logits",
     "gradient_terms",
     "logit_grads",
+    "mixture_sums",
     "multiply_into",
     "new_operand",
     "scale_rows",
     "scan",
+    "scan_both",
+    "scan_top",
     "sparse_multiply_into",
     "start_state",
     "write_stats",
 ]
 
 CHUNK_BYTES = 320 * MIB
-_BLOCKS_ALIVE = 3
-_LOWEST_EXPONENT = {torch.float32: -87.0, torch.float64: -708.0}
 
 
 def new_operand(like: Tensor, *shape: int) -> Tensor:
@@ -50,11 +59,11 @@ def new_operand(like: Tensor, *shape: int) -> Tensor:
 def start_state(head: Head, rows: Rows) -> Tensor:
     table = rows.hidden.new_zeros((rows.n, FIELDS), dtype=wide(rows.hidden.dtype))
     state = SoftmaxState.of(table)
-    columns, here = _label_columns(head, rows)
+    columns, here = label_columns(head, rows)
     for block in cut(rows.n, 128):  # a matmul, not a dot product, so that it rounds as the other logits do
         own = columns[block, 0]
         labelled = head._replace(weight=head.weight[own], bias=None if head.bias is None else head.bias[own])
-        state.label[block] = _raw_logits(labelled, rows.hidden[block]).diagonal()
+        state.label[block] = raw_logits(labelled, rows.hidden[block]).diagonal()
     state.label.masked_fill_(~here[:, 0], 0)
     torch.clamp(state.label, min=MASKED, out=state.shift)
     state.row_max.fill_(MASKED)
@@ -72,14 +81,14 @@ def scan(
     summed: Tensor | None = None,
     logprobs: Tensor | None = None,
 ) -> None:
-    row_blocks, column_blocks = _blocks(head, rows, scratch_bytes)
+    row_blocks, column_blocks = blocks_of(head, rows, scratch_bytes)
     for block in row_blocks:
         table, part = state[block], rows.part(block)
         shift = SoftmaxState.of(table).shift
         shifts = [shift.clone()]
         for columns in column_blocks:
             out = None if stored is None else stored[block, columns]
-            _scan_block(head.part(columns), part, table, out, stats)
+            _scan_block(chunk := head.part(columns), part, raw_logits(chunk, part.hidden), table, out, stats)
             shifts.append(shift.clone())
         if stored is not None and (shift.device.type != "cpu" or not torch.equal(shifts[0], shift)):
             factors = (torch.stack(shifts) - shift).mul_(head.out_scale).exp_()[..., None]
@@ -91,23 +100,41 @@ def scan(
     if logprobs is not None:
         write_logprobs(state, logprobs, rows.slots)
     if stored is not None and summed is None:
-        _put_at_labels(stored, head, rows, label_entry(SoftmaxState.of(state), head)[:, None])
+        put_at_labels(stored, head, rows, label_entry(SoftmaxState.of(state), head)[:, None])
+
+
+def scan_top(head: Head, rows: Rows, state: Tensor, k: int, *, scratch_bytes: int) -> tuple[Tensor, Tensor]:
+    row_blocks, column_blocks = blocks_of(head, rows, scratch_bytes // 2)
+    values, ids = state.new_empty((rows.n, k)), rows.labels.new_empty((rows.n, k))
+    for block in row_blocks:
+        part, best, best_ids = rows.part(block), values[block, :0], ids[block, :0]
+        for columns in column_blocks:
+            raw = raw_logits(chunk := head.part(columns), part.hidden)
+            own = torch.arange(chunk.start, chunk.start + chunk.vocab_size, device=raw.device).expand_as(raw)
+            kept = _first_largest(raw, k)
+            best, best_ids = torch.cat([best, raw.gather(1, kept)], 1), torch.cat([best_ids, own.gather(1, kept)], 1)
+            kept = _first_largest(best, k)
+            best, best_ids = best.gather(1, kept), best_ids.gather(1, kept)
+            _scan_block(chunk, part, raw, state[block], None, stats=False)
+        values[block], ids[block] = best, best_ids
+    settle(state, head.out_scale)
+    return values, ids
 
 
 def logit_grads(
     head: Head, rows: Rows, state: Tensor, terms: Tensor, out: Tensor, *, entropy: bool, scratch_bytes: int
 ) -> None:
-    row_blocks, column_blocks = _blocks(head, rows, scratch_bytes)
+    row_blocks, column_blocks = blocks_of(head, rows, scratch_bytes)
     for block in row_blocks:
         part, shift = rows.part(block), SoftmaxState.of(state[block]).shift[:, None]
         a, b, c = terms[block].split(1, 1)
         for columns in column_blocks:
-            above = _raw_logits(head.part(columns), part.hidden)
+            above = raw_logits(head.part(columns), part.hidden)
             bend = None if head.softcap is None else above.square().neg_().add_(1)
             above.sub_(shift)
-            grad = _exp(above, head.out_scale, in_place=not entropy)
+            grad = exp(above, head.out_scale, in_place=not entropy)
             grad.mul_(above.clamp_(min=MASKED).mul_(b).add_(a) if entropy else a)
-            _put_at_labels(grad, head.part(columns), part, c)
+            put_at_labels(grad, head.part(columns), part, c)
             out[block, columns] = grad if bend is None else grad.mul_(bend)
 
 
@@ -115,7 +142,7 @@ def exp_to_grads(head: Head, state: Tensor, terms: Tensor, stored: Tensor, out: 
     fields, rounding = SoftmaxState.of(state), torch.finfo(stored.dtype).eps / 2
     tops = ((fields.row_max - fields.shift) * head.out_scale).clamp_(min=MASKED)[:, None]
     # The wide blocks take a 32nd of the memory that holds e, which is a backend's share of the workspace.
-    elements = stored.untyped_storage().nbytes() // (32 * _BLOCKS_ALIVE * terms.dtype.itemsize)
+    elements = stored.untyped_storage().nbytes() // (32 * BLOCKS_ALIVE * terms.dtype.itemsize)
     elements = max(min(elements, 2**17) if stored.is_cpu else elements, 2**13)
     for block in cut(stored.shape[0], max(elements // stored.shape[1], 1)):
         top, (a, b, c) = tops[block], terms[block].split(1, 1)
@@ -132,51 +159,27 @@ def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | Non
         out[block if index is None else index[block]] = scaled
 
 
-def _scan_block(head: Head, rows: Rows, table: Tensor, out: Tensor | None, stats: bool) -> None:
-    state, raw = SoftmaxState.of(table), _raw_logits(head, rows.hidden)
+def _first_largest(values: Tensor, k: int) -> Tensor:
+    """The increasing places of each row's k largest values. Of equal ones `topk` takes any, and this the first."""
+    largest, where = values.topk(min(k, values.shape[1]))
+    last = largest[:, -1:]
+    ties = largest == last
+    first = torch.searchsorted((values == last).cumsum(1, dtype=torch.int32), ties.cumsum(1, dtype=torch.int32))
+    return torch.where(ties, first, where).sort().values
+
+
+def _scan_block(head: Head, rows: Rows, raw: Tensor, table: Tensor, out: Tensor | None, stats: bool) -> None:
+    state = SoftmaxState.of(table)
     bend = None if out is None or head.softcap is None else raw.square().neg_().add_(1)
     if stats:
         state.raw_sum.add_(raw.sum(1))
-    _put_at_labels(raw, head, rows, raw.new_full((1, 1), MASKED))
+    put_at_labels(raw, head, rows, raw.new_full((1, 1), MASKED))
     update_shift(table, raw.amax(1), head.out_scale)
     above = raw.sub_(state.shift[:, None])
-    e = _exp(above, head.out_scale, in_place=not stats)
+    e = exp(above, head.out_scale, in_place=not stats)
     state.sumexp_others.add_(e.sum(1))
     if stats:
         state.moment.add_(above.clamp_(min=MASKED).mul_(e).sum(1))
         state.squares.add_(torch.square(e, out=above).sum(1))
     if out is not None:
         out.copy_(e if bend is None else e.mul_(bend))
-
-
-def _raw_logits(head: Head, hidden: Tensor) -> Tensor:
-    raw = product(hidden, head.weight.T)
-    if head.bias is not None:
-        raw.add_(head.bias)
-    return raw if head.tanh_scale is None else raw.mul_(head.tanh_scale).tanh_()
-
-
-def _exp(above: Tensor, out_scale: float, *, in_place: bool) -> Tensor:
-    """exp(out_scale · above), with 0 in place of subnormal results: a CPU multiplies those a hundred times slower."""
-    x = (above if out_scale == 1 else above.mul_(out_scale)) if in_place else above * out_scale
-    return torch.threshold_(x, _LOWEST_EXPONENT[x.dtype], -math.inf).exp_()
-
-
-def _label_columns(head: Head, rows: Rows) -> tuple[Tensor, Tensor]:
-    """`[n, 1]` each: the nearest column to each label in this part of the head, and whether it is the label's."""
-    columns = rows.labels[:, None] - head.start
-    nearest = columns.clamp(0, head.vocab_size - 1)
-    return nearest, nearest == columns
-
-
-def _put_at_labels(block: Tensor, head: Head, rows: Rows, values: Tensor) -> None:
-    columns, here = _label_columns(head, rows)
-    put_in_rows(block, columns, torch.where(here, values.to(block.dtype), block.gather(1, columns)))
-
-
-def _blocks(head: Head, rows: Rows, scratch_bytes: int) -> tuple[list[slice], list[slice]]:
-    """A CPU wants blocks that stay in its cache, and a GPU wants few launches."""
-    most = 2**20 if rows.hidden.device.type == "cpu" else 2**25
-    elements = max(min(scratch_bytes // (_BLOCKS_ALIVE * wide(rows.hidden.dtype).itemsize), most), 2**13)
-    row_blocks = cut_evenly(rows.n, math.isqrt(elements))
-    return row_blocks, cut(head.vocab_size, elements // row_blocks[0].stop)

@@ -5,6 +5,7 @@ import warnings
 
 from torch import Tensor
 
+from fastpref._engine.backends.torch_backend import divergence_grads, mixture_sums, scan_both, scan_top
 from fastpref._engine.head import Head
 from fastpref._engine.matmuls import multiply_into
 from fastpref._engine.rows import Rows
@@ -22,14 +23,18 @@ from fastpref.kernels.sparse_multiply import sparse_multiply_into
 
 __all__ = [
     "CHUNK_BYTES",
+    "divergence_grads",
     "exp_to_grads",
     "gather_logits",
     "gradient_terms",
     "logit_grads",
+    "mixture_sums",
     "multiply_into",
     "new_operand",
     "scale_rows",
     "scan",
+    "scan_both",
+    "scan_top",
     "sparse_multiply_into",
     "start_state",
     "write_stats",

@@ -117,7 +117,9 @@ def _choose_cases(args: argparse.Namespace) -> list[Case]:
     on_gpu = args.device.type == "cuda"
     problems = [args.problem] if args.problem else list(_PROBLEMS if on_gpu else cases.PROBLEMS)
     schedules = [
-        name for name, route in cases.SCHEDULES.items() if args.schedule in (None, name, route.schedule or name)
+        name
+        for name, route in cases.SCHEDULES.items()
+        if args.schedule in (None, name) or (args.schedule not in cases.SCHEDULES and args.schedule == route.schedule)
     ]
     dtypes = [args.dtype] if args.dtype else list(cases.DTYPES)
     chosen = []

@@ -48,5 +48,11 @@ def compare_gradients(quantity: str, actual: Tensor | None, expected: Tensor, to
     return Finding(quantity, max(in_norm, _largest(error) / _LARGEST_OVER_NORM), tolerance)
 
 
+def compare_divergences(kind: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> Finding:
+    """The relative error in norm, for heads that nearly agree. In bfloat16, JSD is summed from 16-bit stored values."""
+    tolerance = 3e-3 if kind == "jsd" and dtype == torch.bfloat16 else 1e-3
+    return compare_gradients("divergence", actual.detach(), expected.detach(), tolerance)
+
+
 def _largest(values: Tensor) -> float:
     return float(values.abs().max()) if values.numel() else 0.0

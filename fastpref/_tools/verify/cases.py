@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from fastpref import reference
 from fastpref._autograd.inputs import Schedule
 from fastpref._autograd.schedule import log
 from fastpref._engine.head import padded
-from fastpref._engine.workspace import MIB
+from fastpref._engine.two_head_store import as_one_head
+from fastpref._engine.workspace import MIB, Workspace
 from fastpref._tools.verify import losses
 from fastpref._tools.verify.accuracy import GRADIENT_TOLERANCE, Finding, compare_gradients, compare_values
 
@@ -28,13 +29,16 @@ class Route(NamedTuple):
 
     loss: Callable[[losses.Call], losses.Outcome]
     trained: int  # how many of hidden, weight and bias
-    workspace: float  # as a share of the scored logits, so that there are several chunks or groups
+    workspace: float  # as a share of what there is to store, so that there are several chunks or groups
     schedule: Schedule | None  # None makes no pass over the vocabulary
+    heads: int = 1
 
     def expected(self, problem: "Problem", dtype: torch.dtype) -> list[str]:
-        """The schedules that must run. float16, and an entropy bonus under a softcap, store nothing."""
+        """The schedules that must run. float16 and an entropy bonus under a softcap have fewer to choose from."""
         if self.schedule is None:
             return []
+        if self.heads == 2 and self.trained and dtype == torch.float16:
+            return ["cached"]
         capped_bonus = self.loss is losses.rlpr_with_bonus and "softcap" in problem.options
         return ["score" if dtype == torch.float16 or capped_bonus else self.schedule]
 
@@ -53,6 +57,12 @@ SCHEDULES = {
     "ids": Route(losses.several_ids, 3, 0.9, "cached"),
     "frozen-ids": Route(losses.several_ids, 1, 0.5, "frozen_head"),
     "support": Route(losses.support, 3, 0.5, None),
+    "top": Route(losses.top, 0, 0.3, "score"),
+    "kl": Route(losses.divergence("reverse_kl"), 3, 0.8, "cached", heads=2),
+    "frozen-kl": Route(losses.divergence("forward_kl", alone=True), 1, 0.6, "frozen_head", heads=2),
+    "jsd": Route(losses.divergence("jsd"), 3, 0.8, "cached", heads=2),
+    "distil": Route(losses.distillation("jsd"), 3, 0.55, "single_pass", heads=2),
+    "frozen-distil": Route(losses.distillation("reverse_kl"), 1, 0.55, "single_pass", heads=2),
 }
 """The routes, by the names that `fastpref verify --schedule` takes."""
 
@@ -90,6 +100,16 @@ class Problem:
         labels[torch.rand(shape, generator=generator) < self.ignored] = -100
         return [hidden, weight, *([normal(self.vocab_size)] if self.bias else [])], labels.to(device)
 
+    def reference_for(self, tensors: list[Tensor], seed: int) -> fastpref.ReferenceHead:
+        """A wider head that resembles the one in `tensors`, as a teacher does its student, under its own transform."""
+        hidden, weight, *bias = tensors
+        more, _ = replace(self, hidden_size=8, deviation=self.deviation / 3).tensors(hidden.dtype, hidden.device, seed)
+        scale, softcap = self.options.get("logit_scale", 1.0), self.options.get("softcap")
+        hidden, weight = torch.cat([hidden, more[0]], -1), torch.cat([weight, more[1]], -1)
+        return fastpref.ReferenceHead(
+            hidden, weight, bias[0] / 2 if bias else None, scale * 1.1, softcap and softcap + 2
+        )
+
 
 PROBLEMS = {
     "plain": Problem(6, 8, 64, 768, ignored=0),
@@ -113,13 +133,16 @@ def check(
     """With `check_schedule`, any schedule but the route's is a failure. A problem may be too small for that one."""
     route, (tensors, labels) = SCHEDULES[name], problem.tensors(dtype, device, seed)
     logits_mib = max(int((labels != -100).sum()), 1) * padded(problem.vocab_size) * dtype.itemsize / MIB
+    if route.heads == 2:
+        logits_mib *= MIB / as_one_head(Workspace(MIB), dtype).size
+    ref = problem.reference_for(tensors, seed + 2)
     noise = torch.randn((3, *labels.shape), generator=torch.Generator().manual_seed(seed + 1)).to(device)
     noise[0].view(-1)[2::5] = 0
 
     def run(library: ModuleType, inputs: list[Tensor], **extra: Any) -> tuple[dict[str, Tensor], list[Tensor | None]]:
         leaves = [tensor.detach().requires_grad_(i < route.trained) for i, tensor in enumerate(inputs)]
         options = problem.options | extra | {"bias": leaves[2] if problem.bias else None}
-        loss, values = route.loss(losses.Call(library, (leaves[0], leaves[1], labels), options, noise))
+        loss, values = route.loss(losses.Call(library, (leaves[0], leaves[1], labels), options, noise, ref))
         if route.trained:
             (loss * 3).backward()
         return values, [leaf.grad for leaf in leaves[: route.trained]]

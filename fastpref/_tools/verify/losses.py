@@ -1,6 +1,7 @@
 """The losses that `verify` differentiates. Each is written once, for `fastpref` and for its `reference` twin."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 import fastpref
 from fastpref import reference
+from fastpref._common.types import DivergenceKind
 
 
 class Call(NamedTuple):
@@ -16,6 +18,7 @@ class Call(NamedTuple):
     inputs: tuple[Tensor, Tensor, Tensor]  # hidden, weight and labels
     options: dict[str, Any]
     noise: Tensor  # [3, *labels.shape], the same for both libraries
+    ref: fastpref.ReferenceHead
 
     def near_truth(self, of: Callable[..., Tensor]) -> Tensor:
         """Log-probs to stand for a reference or an old policy, the same on both sides of a comparison."""
@@ -89,3 +92,37 @@ def coupled(call: Call) -> Outcome:
     """A loss that breaks the promise of its units, so the single pass must notice."""
     out = call.library.linear_loss(*call.inputs, lambda x: (x * call.noise[0]).mean().add(1).square(), **call.options)
     return out.loss, {"logprobs": out.logprobs}
+
+
+def top(call: Call) -> Outcome:
+    """Logits within rounding of each other may change places, so each id is judged by its true log-prob."""
+    hidden, weight, labels = call.inputs
+    found = call.library.topk_logprobs(hidden, weight, 5, mask=labels != -100, **call.options)
+    at_ids = call._replace(inputs=(hidden, weight, found.ids)).near_truth(reference.gather_logprobs)
+    repeats = (found.ids[..., :1] == found.ids[..., 1:]).sum(-1)
+    return at_ids.sum(), {"logprobs": found.logprobs, "ids": at_ids, "repeats": repeats}
+
+
+def divergence(kind: DivergenceKind, *, alone: bool = False) -> Callable[[Call], Outcome]:
+    """With `alone`, the log-probs and the entropy get no gradient."""
+
+    def loss(call: Call) -> Outcome:
+        values = call.library.token_divergence(*call.inputs, call.ref, kind=kind, beta=0.3, **call.options)
+        return (values.divergence * call.noise[0]).sum() if alone else _mixed(values, call), values._asdict()
+
+    return loss
+
+
+def distillation(kind: DivergenceKind) -> Callable[[Call], Outcome]:
+    def loss(call: Call) -> Outcome:
+        options = call.options | {"kind": kind, "beta": 0.8}
+        out = call.library.linear_divergence_loss(*call.inputs, call.ref, partial(_mixed, call=call), **options)
+        return out.loss, {name: getattr(out, name) for name in fastpref.TokenDivergence._fields}
+
+    return loss
+
+
+def _mixed(values: fastpref.TokenDivergence, call: Call) -> Tensor:
+    """The divergence is the largest part of its gradient."""
+    others = (values.logprobs - values.ref_logprobs).tanh() * call.noise[1] + values.entropy * call.noise[2]
+    return (values.divergence * call.noise[0] + others / 20).sum()
