@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from fastpref._tools.bench.results import Report, Row
 
-_SWEEPS = {"tokens": "scored tokens", "vocabulary": "vocabulary"}
+_SWEEPS = {"tokens": "scored tokens", "vocabulary": "vocabulary size"}
 _OURS = "#d6481c"
 _COLOURS = {
     "fastpref torch": "C1",
@@ -16,11 +16,26 @@ _COLOURS = {
     "liger-cute": "indigo",
     "plain": "0.55",
     "compile": "C0",
+    "transformers": "0.55",
     "trl": "C2",
     "liger": "C4",
     "cce": "C5",
     "verl": "C9",
     "torch-lce": "C8",
+}
+_NAMES = {
+    "plain": "plain PyTorch",
+    "compile": "torch.compile",
+    "torch-lce": "PyTorch's chunked loss",
+    "trl": "TRL",
+    "transformers": "Transformers",
+    "liger": "Liger",
+    "liger-cute": "Liger (CuTe)",
+    "cce": "Cut Cross-Entropy",
+    "fastpref torch": "fastpref without its kernels",
+    "fastpref head": "fastpref: fuses the output layer",
+    "fastpref unpadded": "… and skips the padding",
+    "fastpref packed": "… and reads each prompt once",
 }
 
 
@@ -35,43 +50,50 @@ def draw(report: Report, path: Path) -> None:
         panels[tuple(value for key, value in row.case.items() if key != swept)].append(row)
     figure = Figure(figsize=(10, 0.4 + (3 if swept else 2.2) * len(panels)), layout="constrained")
     machine = ", ".join(str(report.environment[key]) for key in ("device", "instructions") if key in report.environment)
-    figure.suptitle(f"{machine}, torch {report.environment['torch']}", fontsize=10)
-    for (time, memory), own in zip(figure.subplots(len(panels), 2, squeeze=False), panels.values(), strict=True):
+    figure.supxlabel(f"{machine}, torch {report.environment['torch']}", fontsize=8, color="0.4")
+    for panel, own in zip(figure.subfigures(len(panels), squeeze=False)[:, 0], panels.values(), strict=True):
         if swept:
-            _lines(time, memory, own, swept)
+            _lines(panel, own, swept)
         else:
-            _bars(time, memory, own)
+            _bars(panel, own)
     figure.savefig(path, dpi=110)
 
 
 def _time(row: Row) -> float:
-    return row.median / (row.matmul_seconds or 1e-3)
+    return row.median / (row.matmul_seconds or 1)
 
 
 def _labels(row: Row) -> tuple[str, str]:
-    memory = "peak MiB" if row.case["job"] == "step" else "extra MiB"
-    time = "time over one head matmul (G)" if row.matmul_seconds else "milliseconds"
-    return f"{time}; lower is better", f"{memory}; lower is better"
+    if row.case["job"] == "step":
+        return "seconds for one training step", "peak memory in MiB, with weights and optimiser"
+    return "time, in output-layer matmuls (G)" if row.matmul_seconds else "seconds", "extra memory in MiB"
 
 
-def _bars(time: Any, memory: Any, rows: list[Row]) -> None:
-    names, colours = [row.contender for row in rows], [_COLOURS.get(row.contender, _OURS) for row in rows]
-    values = [_time(row) for row in rows], [row.memory_mib for row in rows]
-    for axes, widths, label, spec in zip((time, memory), values, _labels(rows[0]), ("{:,.2f}", "{:,.0f}"), strict=True):
-        axes.bar_label(axes.barh(names, widths, color=colours), fmt=spec, padding=2, fontsize=8)
-        axes.set(xlabel=label, xmargin=0.22)
-        axes.invert_yaxis()
-    time.set_title(rows[0].title, fontsize=9, loc="left")
+def _bars(panel: Any, rows: list[Row]) -> None:
+    names = [_NAMES.get(row.contender, row.contender) for row in rows]
+    colours = [_COLOURS.get(row.contender, _OURS) for row in rows]
+    times, sizes = [_time(row) for row in rows], [row.memory_mib or 0 for row in rows]
+    texts = [f"{time:.3g}" for time in times], [f"{size:,.0f}" for size in sizes]
+    if rows[0].case["job"] == "step" and not rows[0].contender.startswith("fastpref"):
+        names[:2] = f"{names[0]} alone", *(name.replace("… and", "fastpref:") for name in names[1:2])
+        texts[0][1:] = (f"{time:.3g}  ({times[0] / time:.1f}× as fast)" for time in times[1:])
+    panel.suptitle(rows[0].title, fontsize=10, wrap=True, parse_math=False)
+    columns = zip(panel.subplots(1, 2, sharey=True), (times, sizes), texts, _labels(rows[0]), strict=True)
+    for axes, widths, text, label in columns:
+        axes.bar_label(axes.barh(names, widths, color=colours), text, padding=3, fontsize=9)
+        axes.set(xlabel=label, xmargin=0.3, ylim=(len(rows) - 0.5, -0.5))
+        axes.spines[["top", "right"]].set_visible(False)
 
 
-def _lines(time: Any, memory: Any, rows: list[Row], swept: str) -> None:
+def _lines(panel: Any, rows: list[Row], swept: str) -> None:
+    time, memory = panel.subplots(1, 2)
     for name in dict.fromkeys(row.contender for row in rows):
         own = sorted((row for row in rows if row.contender == name), key=lambda row: row.case[swept])
-        style = {"label": name, "color": _COLOURS.get(name, _OURS), "marker": "o", "markersize": 3}
+        style = {"label": _NAMES.get(name, name), "color": _COLOURS.get(name, _OURS), "marker": "o", "markersize": 3}
         time.plot([row.case[swept] for row in own], [_time(row) for row in own], **style)
         memory.plot([row.case[swept] for row in own], [max(row.memory_mib or 0, 1) for row in own], **style)
     time.set(xscale="log", xlabel=_SWEEPS[swept], ylabel=_labels(rows[0])[0], ylim=(0, None))
     memory.set(xscale="log", yscale="log", xlabel=_SWEEPS[swept], ylabel=_labels(rows[0])[1])
     case = rows[0].case
-    time.set_title(f"{case['job']}, H={case.get('depth')}, {case.get('dtype')}", fontsize=9, loc="left")
+    panel.suptitle(f"{case['job']}, hidden size {case.get('depth')}, {case.get('dtype')}", fontsize=10)
     memory.legend(fontsize=8)

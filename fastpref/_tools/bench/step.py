@@ -3,7 +3,7 @@
 The contenders take turns in one loop, so they share the model, the optimiser, the checkpointing and the batches.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -12,14 +12,17 @@ import torch
 
 from fastpref._tools.bench import measure
 from fastpref._tools.bench.results import Row, failure
-from fastpref._tools.bench.step_work import Step, random_batches
+from fastpref._tools.bench.step_work import Step, batches_for
 
 _MOST_ERROR = 0.05  # in a loss near ln 2, and relative in the gradient's norm: a backbone in bfloat16 stays within it
 
 
-def compare(work: Step, device: torch.device, rounds: int, announce: Callable[[str], object]) -> list[Row]:
-    loop = _loop(work, device)
-    batches = [loop.collate(examples) for examples in random_batches(work)]
+def compare(
+    work: Step, savings: Sequence[str], device: torch.device, rounds: int, announce: Callable[[str], object]
+) -> list[Row]:
+    examples, loop = batches_for(work), _loop(work, device)
+    batches = [loop.collate(each) for each in examples]
+    names = [loop.contenders[0], *(name for name in loop.contenders[1:] if name.removeprefix("fastpref ") in savings)]
 
     def steps(contender: str) -> torch.Tensor:
         """The last step's loss and gradient norm."""
@@ -31,7 +34,7 @@ def compare(work: Step, device: torch.device, rounds: int, announce: Callable[[s
             loop.model.zero_grad()
         return torch.stack([loss.double(), norm.double()])
 
-    rows = [Row(work.title, {"job": "step", **asdict(work)}, name, items=work.pairs) for name in loop.contenders]
+    rows = [Row(work.title, {"job": "step", **asdict(work)}, name, items=work.pairs) for name in names]
     stock = None
     for row in rows:
         announce(row.contender)

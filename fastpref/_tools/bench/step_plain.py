@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 import fastpref
-from fastpref._tools.bench.step_work import Example, Step, lora_config, random_model
+from fastpref._tools.bench.step_work import Example, Step, lora_config, model_for, padded
 from fastpref.hf._adapter import ModelHandle, score_padded
 
 
@@ -17,10 +16,10 @@ class PlainLoop:
     contenders = ("transformers", "fastpref head", "fastpref unpadded", "fastpref packed")
 
     def __init__(self, work: Step, device: torch.device) -> None:
-        self._device, self._contender = device, self.contenders[0]
-        self.model = random_model(work, device).train()
+        self._work, self._device, self._contender = work, device, self.contenders[0]
+        self.model = model_for(work, device).train()
         self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        self.reference = None if work.training == "lora" else random_model(work, device).eval()
+        self.reference = None if work.training == "lora" else model_for(work, device).eval()
         if work.training == "lora":
             import peft
 
@@ -30,13 +29,20 @@ class PlainLoop:
     def use(self, contender: str) -> None:
         self._contender = contender
 
-    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
-        rows = [(pair["prompt_ids"], pair[side]) for side in ("chosen_ids", "rejected_ids") for pair in examples]
-        ids = pad_sequence([torch.tensor(prompt + own) for prompt, own in rows], batch_first=True)
-        labels = pad_sequence([torch.tensor([-100] * len(prompt) + own) for prompt, own in rows], True, -100)
-        return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+    def collate(self, examples: list[Example]) -> list[dict[str, Tensor]]:
+        batches = []
+        for first in range(0, len(examples), self._work.rows):
+            pairs = examples[first : first + self._work.rows]
+            rows = [(pair["prompt_ids"], pair[side]) for side in ("chosen_ids", "rejected_ids") for pair in pairs]
+            ids, mask = padded([prompt + own for prompt, own in rows])
+            labels, _ = padded([[-100] * len(prompt) + own for prompt, own in rows], value=-100)
+            batches.append({"input_ids": ids, "attention_mask": mask, "labels": labels})
+        return batches
 
-    def backward(self, batch: dict[str, Tensor]) -> Tensor:
+    def backward(self, batches: list[dict[str, Tensor]]) -> Tensor:
+        return torch.stack([self._backward(batch, 1 / len(batches)) for batch in batches]).sum()
+
+    def _backward(self, batch: dict[str, Tensor], share: float) -> Tensor:
         batch = {name: value.to(self._device) for name, value in batch.items()}
         with torch.no_grad():
             if self.reference is None:
@@ -44,7 +50,7 @@ class PlainLoop:
                     reference = self._sums(self.model, **batch)
             else:
                 reference = self._sums(self.reference, **batch)
-        loss: Tensor = fastpref.dpo_loss(*self._sums(self.model, **batch), *reference).loss
+        loss: Tensor = share * fastpref.dpo_loss(*self._sums(self.model, **batch), *reference).loss
         loss.backward()
         return loss.detach()
 

@@ -9,10 +9,8 @@ import datasets
 import torch
 import trl
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from fastpref._tools.bench.step_work import GROUP, Example, Step, lora_config, random_model
-from fastpref._tools.tiny import byte_tokenizer
+from fastpref._tools.bench.step_work import GROUP, Example, Step, lora_config, model_for, padded, tokenizer_for
 from fastpref.hf._adapter import ModelHandle
 from fastpref.trl._patch import install
 from fastpref.trl._settings import Settings
@@ -63,17 +61,22 @@ class TrainerLoop:
             vars(owner)[key] = value
         self._applied = contender
 
-    def collate(self, examples: list[Example]) -> dict[str, Any]:
+    def collate(self, examples: list[Example]) -> list[dict[str, Any]]:
+        """The micro-batches of a step. GRPO is given all its rollouts each time, and splits them itself."""
+        firsts = range(0, len(examples), self._work.rows)
         if self._work.trainer == "grpo":
-            return self._rollouts(examples)
+            return [self._rollouts(examples)] * len(firsts)
         if self._work.trainer == "reward":
             examples = [{side: x["prompt_ids"] + x[side] for side in ("chosen_ids", "rejected_ids")} for x in examples]
-        return dict(self._trainer.data_collator(examples))
+        return [dict(self._trainer.data_collator(examples[first : first + self._work.rows])) for first in firsts]
 
-    def backward(self, batch: dict[str, Any]) -> Tensor:
-        trainer, self._generated = self._trainer, batch
-        micro_steps = range(trainer.args.gradient_accumulation_steps)
-        losses = [trainer.training_step(trainer.model_wrapped, dict(batch), None) for _ in micro_steps]
+    def backward(self, batches: list[dict[str, Any]]) -> Tensor:
+        """The calls that `train` makes for one optimiser step."""
+        trainer, self._generated, losses = self._trainer, batches[0], []
+        batches, items = trainer.get_batch_samples(map(dict, batches), len(batches), self._device)
+        for batch in batches:
+            trainer.accelerator.gradient_state._set_sync_gradients(batch is batches[-1])
+            losses.append(trainer.training_step(trainer.model_wrapped, batch, items))
         trainer.state.global_step += 1
         return torch.stack(losses).sum()
 
@@ -81,8 +84,7 @@ class TrainerLoop:
         """What generation and the reward functions would have given."""
         batch = {"advantages": torch.linspace(-1, 1, GROUP).repeat(len(examples) // GROUP)}
         for part, side in (("prompt", "left"), ("completion", "right")):
-            ids = pad_sequence([torch.tensor(x[f"{part}_ids"]) for x in examples], True, padding_side=side)
-            batch |= {f"{part}_ids": ids, f"{part}_mask": (ids != 0).long()}
+            batch[f"{part}_ids"], batch[f"{part}_mask"] = padded([x[f"{part}_ids"] for x in examples], side)
         batch["num_items_in_batch"] = batch["completion_mask"].sum()
         return {name: value.to(self._device) for name, value in batch.items()}
 
@@ -90,21 +92,21 @@ class TrainerLoop:
         work = self._work
         settings: dict[str, Any] = {"bf16": work.dtype == "bfloat16", "use_cpu": self._device.type == "cpu"}
         settings |= {"learning_rate": 0.0, "max_steps": 1, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+        settings |= {"per_device_train_batch_size": work.rows, "gradient_accumulation_steps": work.pairs // work.rows}
         rows = datasets.Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}] * work.pairs)
         common = {
-            "model": random_model(work, self._device),
+            "model": model_for(work, self._device),
             "train_dataset": rows,
-            "processing_class": byte_tokenizer(),
+            "processing_class": tokenizer_for(work),
         }
         if work.training == "lora":
             common["peft_config"] = lora_config(work)
         if work.trainer == "reward":
             return trl.RewardTrainer(args=trl.RewardConfig(folder, **settings), **common)
         if work.trainer == "dpo":
-            reference = random_model(work, self._device) if work.training == "full" else None
+            reference = model_for(work, self._device) if work.training == "full" else None
             return trl.DPOTrainer(ref_model=reference, args=trl.DPOConfig(folder, **settings), **common)
-        settings |= {"num_generations": GROUP, "per_device_train_batch_size": GROUP}
-        config = trl.GRPOConfig(folder, gradient_accumulation_steps=work.pairs // GROUP, **settings)
+        config = trl.GRPOConfig(folder, num_generations=GROUP, entropy_coef=work.entropy_coef, **settings)
         trainer = trl.GRPOTrainer(reward_funcs=lambda **unused: None, args=config, **common)
         self._generated = self._rollouts([{"prompt_ids": [2], "completion_ids": [3]}] * work.pairs)
         trainer._generate_and_score_completions = lambda prompts: dict(self._generated)

@@ -17,6 +17,7 @@ from fastpref._engine import backends
 from fastpref._tools.bench import heads, measure
 from fastpref._tools.bench.peers import PEERS, Contender, ours
 from fastpref._tools.bench.results import Report, Row, table
+from fastpref._tools.bench.step_work import SAVINGS
 from fastpref._tools.bench.work import HEADS, JOBS, Work
 from fastpref._tools.cli import bench_step
 from fastpref._tools.cli.arguments import add_device, count, output_file
@@ -156,7 +157,7 @@ def _step_cases(args: argparse.Namespace) -> list[Case]:
     dtypes = args.dtype or ["bfloat16" if args.device.type == "cuda" else "float32"]
     for work in bench_step.works(args, dtypes):
         _check_room(work.title, work.least_bytes, args)
-        cases.append(partial(step.compare, work, args.device, args.rounds or 3))
+        cases.append(partial(step.compare, work, args.savings or SAVINGS, args.device, args.rounds or 3))
     return cases
 
 
