@@ -2,6 +2,7 @@
 
 from fastpref.hf._data.pairs import tokenize_pairs
 from fastpref.hf._data.rows import load_rows
+from fastpref.hf._data.scored import stored_logprobs
 from fastpref.hf._model.fused import ModelStats
 from fastpref.hf._packing.batch import PackedBatch, pack_groups, pack_pairs
 from fastpref.hf._packing.collate import TokenBudgetSampler, collate_pairs
@@ -31,5 +32,6 @@ __all__ = [
     "pack_pairs",
     "pair_logprobs",
     "rlpr_prompt",
+    "stored_logprobs",
     "tokenize_pairs",
 ]

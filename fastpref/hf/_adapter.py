@@ -1,6 +1,6 @@
 """All of `fastpref.hf` that a trainer adapter may use. Adapters import no other module of it."""
 
-from fastpref.hf._data.pairs import tokenize_pairs
+from fastpref.hf._data import scored
 from fastpref.hf._identity import Identity, identity_of, parameters_sha256
 from fastpref.hf._model.fused import HeadOutputs
 from fastpref.hf._model.handle import ModelHandle
@@ -20,6 +20,6 @@ __all__ = [
     "last_states",
     "parameters_sha256",
     "score_padded",
-    "tokenize_pairs",
+    "scored",
     "transform_of",
 ]

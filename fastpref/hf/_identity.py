@@ -86,11 +86,16 @@ def identity_of(model: nn.Module, adapter: str | None = None) -> Identity:
     )
 
 
+def active_adapter(model: nn.Module) -> str | None:
+    found = (getattr(layer, "active_adapters", ()) for layer in _peft_layers(model))
+    return next((name for names in found for name in names), None)
+
+
 def parameters_sha256(model: nn.Module, dtype: torch.dtype) -> str:
     """What scored rows of format 1 know of their model: the bytes of its parameters, here without any adapter's."""
     digest = hashlib.sha256()
     for _, _, tensor in _tensors(model, None, buffers=False):
-        digest.update(tensor.to("cpu", dtype).flatten().view(torch.uint8).numpy())
+        digest.update(tensor.to("cpu", dtype).flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
 
 
@@ -102,7 +107,7 @@ def _tensors(
     replaced = tuple(
         f"{name}.original_module."
         for name, module in model.named_modules()
-        if adapter in (module._modules.get("modules_to_save") or ())  # type: ignore[operator]
+        if adapter in (module._modules.get("modules_to_save") or ())
     )
     with ExitStack() as stack:
         if any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules()):
@@ -158,11 +163,14 @@ def _config_of(module: nn.Module) -> Any:
 
 def _adapters(model: nn.Module) -> dict[str, Any]:
     """Each adapter's configuration. Layers that were taken out of PEFT's wrapper know only the names."""
-    layers = [module for module in model.modules() if type(module).__module__.startswith("peft.")]
-    named = dict.fromkeys(name for layer in layers for name in getattr(layer, "active_adapters", ()))
+    named = dict.fromkeys(name for layer in _peft_layers(model) for name in getattr(layer, "active_adapters", ()))
     return named | {
         name: own for module in model.modules() for name, own in vars(module).get("peft_config", {}).items()
     }
+
+
+def _peft_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__module__.startswith("peft.")]
 
 
 def _model_settings(config: Any) -> dict[str, Any]:
@@ -178,6 +186,8 @@ def _model_settings(config: Any) -> dict[str, Any]:
 
 
 def _adapter_settings(config: Any) -> dict[str, Any]:
+    if config is None:
+        return {}
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     given = {key: value for key, value in config.to_dict().items() if value not in (defaults.get(key), {}, None)}
     return given | {"peft_type": config.peft_type.value}

@@ -64,6 +64,11 @@ def patch(
 
 
 def install(trainer: Any, settings: Settings) -> None:
+    _attach(trainer, settings)
+    use_precomputed(trainer)  # it may free the reference, so no frame here holds a model
+
+
+def _attach(trainer: Any, settings: Settings) -> None:
     kind = kind_of(trainer)
     by_methods = kind != "RewardTrainer" and not _asks_for_fused_head(trainer)
     if by_methods and not offers_methods(trainer):
@@ -97,7 +102,6 @@ def install(trainer: Any, settings: Settings) -> None:
         redirect_methods(trainer)
     if kind in SAMPLING_KINDS:
         keep_groups_together(trainer)
-    use_precomputed(trainer)
 
 
 def _asks_for_fused_head(trainer: Any) -> bool:

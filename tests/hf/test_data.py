@@ -119,6 +119,10 @@ def test_layouts_beyond_the_trainers():
         ({"chosen_ids": "[1]", "rejected_ids": [2]}, "not a list of token ids"),
         ({"prompt": None, "chosen": "a", "rejected": "b"}, "has None in 'prompt'"),
         ({" Prompt": "c", "chosen": "a", "rejected": "b"}, "' Prompt', which would be ignored"),
+        ({"instruction": "Sum:", "chosen": "It is 2", "rejected": "It is 3"}, "its prompt in 'instruction'"),
+        ({"Frage": "Wie geht es dir heute", "chosen": "gut", "rejected": "nein"}, "its prompt in 'Frage'"),
+        ({"turns": [user("a")], "chosen": [reply("b")], "rejected": [reply("c")]}, "its prompt in 'turns'"),
+        ({"chosen": "a", "rejected": "b", "margin": "1,5"}, "'1,5' in 'margin'"),
         ("chosen", "not a dictionary"),
     ],
 )
@@ -126,6 +130,23 @@ def test_every_bad_row_is_named(row, cause):
     good = LAYOUTS["text"][0]
     with pytest.raises(ValueError, match=rf"^Row 1 .*{cause}.* Row 3 .*{cause}"):
         hf.tokenize_pairs(byte_tokenizer(), [good, row, good, row])
+
+
+def test_other_columns_that_are_no_prompt():
+    rows = [
+        {"question": "1+1", "note": "one of the first rows", "chosen": "1+1 is 2", "rejected": "1+1 is 3"},
+        {"question_id": "q7", "subset": "easy sums", "input": "", "chosen": "2", "rejected": "3"},
+        LAYOUTS["chat, implicit"][0] | {"messages": [user("a")], "instruction": "A"},
+    ]
+    bare = [{side: row[side] for side in ("chosen", "rejected")} for row in rows]
+    assert hf.tokenize_pairs(byte_tokenizer(), rows) == hf.tokenize_pairs(byte_tokenizer(), bare)
+
+
+def test_margins_are_kept():
+    ratings = [{"margin": "1.5"}, {"score_chosen": 8, "score_rejected": 5.5, "margin": None}, {"margin": 0}, {}]
+    pairs = hf.tokenize_pairs(byte_tokenizer(), [LAYOUTS["text"][0] | own for own in ratings])
+    assert [pair.get("margin") for pair in pairs] == [1.5, 2.5, 0, None]
+    assert hf.tokenize_pairs(byte_tokenizer(), pairs) == pairs
 
 
 def write_csv(path, rows, encoding="utf-8", **options):
@@ -145,11 +166,40 @@ def test_text_stays_text_in_csv_files(tmp_path):
         assert hf.load_rows(source, **options) == TEXT_ROWS
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt;chosen;rejected\r\na, b;007;"c;d"\r\n',
+        "prompt\tchosen\trejected\na, b\t007\tc;d\n",
+        "\ufeffsep=|\n Prompt | CHOSEN |Rejected\na, b|007|c;d\n",
+        'Pairs; chosen and rejected,,,\nBy:,"Ann\nLee",,\n,,,\n,prompt,chosen,rejected,,\n,"a, b",007,c;d,,\n,,,\n',
+        'prompt,chosen,rejected\n"a, b",007,c;d,\nprompt,chosen,rejected\n',
+    ],
+)
+def test_a_spreadsheet_s_csv_gives_the_clean_rows(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    assert hf.load_rows(tmp_path / "a.csv") == [{"prompt": "a, b", "chosen": "007", "rejected": "c;d"}]
+
+
+def test_values_that_look_like_a_header_are_kept(tmp_path):
+    rows = [{"first": "x", "second": "y"}, {"first": "chosen", "second": "rejected"}]
+    assert hf.load_rows(write_csv(tmp_path / "a.csv", rows)) == rows
+
+
+def test_a_line_beyond_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastpref.hf._data.text_files.LONGEST_ROW", 50)
+    for name in ("a.csv", "a.jsonl"):
+        (tmp_path / name).write_text("{}\n" + "x" * 60)
+        with pytest.raises(ValueError, match="a line of more than 50 characters"):
+            hf.load_rows(tmp_path / name)
+
+
 def test_json_values_stay_as_they_are(tmp_path):
     rows = [*TEXT_ROWS, {"id": 2**70, "more": [1, 1.5, None, {"a": True}]}]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
     (tmp_path / "b.jsonl").write_bytes("\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode())
     assert repr(hf.load_rows("json", data_files=[tmp_path / "*.json*"])) == repr(rows * 2)
+    assert repr(hf.load_rows(tmp_path / "*.jsonl")) == repr(rows)
     assert hf.load_rows(tmp_path / "a.json", split="train[1:3]") == rows[1:3]
 
 
@@ -174,6 +224,9 @@ def test_what_datasets_saves(tmp_path):
         ("a.jsonl", b'{"a": 1}\n{"a": \n7\n', r"Row 1 \(line 2 .* not one JSON object.* Row 2 .* is 7"),
         ("a.jsonl", b'{"a": 1, "a": 2}', "Row 0 .* repeats the name 'a'"),
         ("a.json", b'\n[{"a": 1},\n]', "Cannot read .* line [23]"),
+        ("a.csv", b"Title\nprompt;chosen;rejected\na;b;c\nTotal;;\n", r"^Row 1 \(line 4 of a.csv\) has no text"),
+        pytest.param("a.jsonl", b'{"a":' * 101 + b"1" + b"}" * 101, "Row 0 .* more than 100 levels", id="deep"),
+        pytest.param("a.json", b"[" * 100_000, "more than 100 levels", id="deeper"),
         ("a.jsonl.gz", b"{}", "Cannot read .*gzip"),
         ("a.parquet", b"{}", "Cannot load"),
     ],

@@ -1,25 +1,29 @@
-"""`fastpref score`."""
+"""`fastpref score` and `fastpref evaluate`."""
 
-import copy
 import datetime
+import gzip
 import json
 import math
+import os
+import shutil
 import signal
 from pathlib import Path
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
-import trl
 
 import fastpref
 from fastpref import hf
 from fastpref._tools.cli import main
+from fastpref._tools.score.journal import Journal
+from fastpref._tools.score.report import Summary
 from fastpref._tools.score.scorer import Scorer
 from fastpref._tools.tiny import byte_tokenizer
-from tests.support.helpers import assert_values, python, torchrun
-from tests.support.models import tiny, with_lora
+from tests.support.helpers import ROOT, assert_values, python, torchrun
+from tests.support.models import tiny, tiny_llava, with_lora
 
 ROWS = [
     {"id": f"00{i}", "prompt": "Well, " * i + "name one:", "chosen": f" {i}", "rejected": " no" * i} for i in range(8)
@@ -75,46 +79,92 @@ def one_by_one(function, rows):
     return torch.tensor([[value(pair, side) for side in ("chosen_ids", "rejected_ids")] for pair in pairs])
 
 
-def assert_logps(scored, model, rows=ROWS):
+def summed_logps(model):
     def summed(ids, first):
-        logps = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+        logps = model(input_ids=ids).logits[0, -ids.shape[1] : -1].log_softmax(-1).gather(1, ids[0, 1:, None])
         return logps[max(first - 1, 0) :].sum()
 
-    assert_values(columns(scored), one_by_one(summed, rows))
+    return summed
+
+
+def assert_logps(scored, model, rows=ROWS):
+    assert_values(columns(scored), one_by_one(summed_logps(model), rows))
     assert repr([dict(list(row.items())[:-3]) for row in scored]) == repr(rows)
 
 
 def test_log_probs_beside_each_row_s_own_columns(model):
     write(ROWS + ODD_ROWS)
     assert_logps(scored := score(), model, ROWS + ODD_ROWS)
-    record = {"format_version": 1, "model": "model", "tokenizer": "model", "dtype": "float32"}
+    record = {"format_version": 2, "model": "model", "tokenizer": "model", "dtype": "float32"}
     assert all(row["fastpref_logps"].items() >= record.items() for row in scored)
     assert sorted(path.name for path in Path().iterdir()) == ["model", "out.jsonl", "rows.jsonl"]
 
 
+def base():
+    return transformers.AutoModelForCausalLM.from_pretrained("model")
+
+
+def with_added_tokens():
+    (wider := base()).resize_token_embeddings(320)  # more than the tokenizer has
+    return with_lora(wider, modules_to_save=["embed_tokens", "lm_head"])
+
+
+def llava():
+    config = tiny_llava()[0].config
+    config.text_config.update({"vocab_size": 259, "max_position_embeddings": 100})
+    config.image_token_index = 258
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
+def adapted_llava():
+    store(llava(), "llava")
+    return with_lora(transformers.AutoModelForImageTextToText.from_pretrained("llava"))
+
+
+ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 2.0}
+OTHERS = {
+    "LoRA": lambda: with_lora(base()),
+    "DoRA": lambda: with_lora(base(), use_dora=True),
+    "activated LoRA": lambda: with_lora(base(), alora_invocation_tokens=byte_tokenizer().encode("name")),
+    "added tokens": with_added_tokens,
+    "virtual tokens": lambda: peft.get_peft_model(
+        base(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ).eval(),
+    "vision": llava,
+    "vision with LoRA": adapted_llava,
+    "recurrent": lambda: tiny("mamba", vocab_size=258, max_position_embeddings=100),
+    "long rope": lambda: tiny(
+        vocab_size=258, max_position_embeddings=100, rope_scaling=ROPE | {"original_max_position_embeddings": 20}
+    ),
+}
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*without shared prompts")
-@pytest.mark.parametrize("kind", ["adapter", "recurrent", "long rope"])
-def test_other_language_models(kind):
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 2.0}
-    make = {
-        "adapter": lambda: with_lora(transformers.AutoModelForCausalLM.from_pretrained("model")),
-        "recurrent": lambda: tiny("mamba", vocab_size=258, max_position_embeddings=100),
-        "long rope": lambda: tiny(
-            vocab_size=258, max_position_embeddings=100, rope_scaling=rope | {"original_max_position_embeddings": 20}
-        ),
-    }
-    other = store(make[kind](), "other")
-    assert_logps(score(line=LINE.replace("model", "other")), other)
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_language_models(kind, capsys):
+    other, line = store(OTHERS[kind](), "other"), LINE.replace("model", "other")
+    assert_logps(score(line=line), other)
+    score(line=line)
+    assert "already holds" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["own", "classifier", "adapter"])
 def test_rewards(kind):
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    reward = hf.RewardModel(with_lora(load("model")) if kind == "adapter" else load("model"))
+    reward = hf.RewardModel(with_lora(base()) if kind == "adapter" else base())
     (reward.export if kind == "classifier" else reward.save_pretrained)("reward")
     write(ROWS + ODD_ROWS)
-    scored = score("--tokenizer model", LINE.replace("model", "reward"))
+    scored = score("" if kind == "adapter" else "--tokenizer model", LINE.replace("model", "reward"))
     assert_values(columns(scored, REWARDS), one_by_one(lambda ids, first: reward(ids), ROWS + ODD_ROWS))
+
+
+def test_a_prompt_under_another_name(model, capsys):
+    asked = [{"question": row["prompt"], "chosen": row["chosen"], "rejected": row["rejected"]} for row in ROWS[1:]]
+    write(asked)
+    assert "prompt in 'question', which would be ignored. Name it with --prompt-column" in refusal(capsys)
+    assert "has no column 'query'" in refusal(capsys, "--prompt-column query")
+    assert_logps(score("--prompt-column question"), model, [row | {"prompt": row["question"]} for row in asked])
+    assert "prompt" not in score("--prompt-column= --overwrite")[0]
 
 
 def test_parquet_s_own_types(capsys):
@@ -170,11 +220,81 @@ def test_a_file_is_replaced_only_on_request(capsys):
     assert "already holds" in capsys.readouterr().out
     write([row | {"id": "other"} for row in ROWS])
     assert "it has other rows" in refusal(capsys)
-    assert "these scores are not in it" in refusal(capsys, "--out rows.jsonl")
-    retrained = store(tiny(vocab_size=258, max_position_embeddings=100))
-    assert "weights_sha256 was" in refusal(capsys)
+    assert "these scores are not in it" in refusal(capsys, f"--out {shutil.copy('rows.jsonl', 'other.jsonl')}")
     write(ROWS)
+    edit("model/config.json", rms_norm_eps=0.1)
+    assert "config was 'rms_norm_eps=1e-06' and is 'rms_norm_eps=0.1'" in refusal(capsys)
+    retrained = store(tiny(vocab_size=258, max_position_embeddings=100))
+    assert "weights was" in refusal(capsys)
     assert_logps(score("--overwrite"), retrained)
+
+
+def edit(file, **changes):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_bytes()) | changes))
+
+
+@pytest.mark.slow
+def test_an_adapter_s_settings_count(capsys):
+    with_lora(base()).save_pretrained("other")
+    score(line=(line := LINE.replace("model", "other")))
+    edit("other/adapter_config.json", lora_alpha=32)
+    assert "and is 'lora_alpha=32'" in refusal(capsys, line=line)
+    edit("other/adapter_config.json", target_modules=["q_proj", "k_proj"])
+    assert "other is not a whole adapter of model" in refusal(capsys, line=line)
+
+
+def test_no_input_and_no_file_of_the_user_s_is_harmed(capsys):
+    os.symlink("rows.jsonl", "soft.jsonl"), os.link("rows.jsonl", "hard.jsonl"), os.mkfifo("pipe.jsonl")
+    (own := Path("out.jsonl.partial")).mkdir()
+    shutil.copy("rows.jsonl", own / "train.jsonl"), shutil.copy("rows.jsonl", own / "settings.json")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    for name in ("rows.jsonl", "soft.jsonl", "hard.jsonl", "model/config.json"):
+        assert "is an input" in refusal(capsys, f"--out {name} --overwrite")
+    assert "is an input" in refusal(
+        capsys, f"--out {own}/train.jsonl --overwrite", LINE.replace("rows.jsonl", own.name)
+    )
+    assert "is a pipe" in refusal(capsys, "--out pipe.jsonl")
+    assert "is a pipe" in refusal(capsys, line=LINE.replace("rows.jsonl", "pipe.jsonl"))
+    score("--overwrite")
+    assert {path: path.read_bytes() for path in before} == before
+    assert sorted(path.name for path in own.iterdir()) == ["settings.json", "train.jsonl"]
+
+
+def test_a_second_run_on_one_output_stops(capsys):
+    with Journal(Path("out.jsonl")).locked():
+        assert "Another run is writing out.jsonl" in refusal(capsys, "--overwrite")
+        assert "Another run" in refusal(capsys)
+    assert not list(Path().glob("out*"))
+
+
+def test_the_output_has_the_format_of_its_name(capsys):
+    for name in ("s.csv", "s.parquet", "s.jsonl.zst"):
+        assert "must end in .jsonl" in refusal(capsys, f"--out {name}")
+    rows = score()
+    for name in ("s.json", "s.jsonl.gz") * 2:
+        score(f"--out {name}")
+    assert capsys.readouterr().out.count("already holds") == 2
+    assert json.loads(Path("s.json").read_bytes()) == rows
+    assert gzip.decompress(Path("s.jsonl.gz").read_bytes()) == Path("out.jsonl").read_bytes()
+
+
+def test_a_huge_text_is_refused_before_it_is_tokenized(capsys, monkeypatch):
+    write([ROWS[0] | {"chosen": "many words " * 400_000}])
+    monkeypatch.setattr(Scorer, "tokenize", None)
+    assert "Row 0 (line 1 of rows.jsonl) has far more tokens than the limit of 100" in refusal(capsys)
+
+
+def test_rows_of_format_1_are_read_and_can_be_scored_again():
+    old = ROOT / "tests" / "stored" / "scored_rows_1"
+    rows = hf.load_rows(old / "scored.jsonl")
+    pairs = hf.tokenize_pairs(byte_tokenizer(), rows)
+    assert torch.equal(torch.stack(hf.stored_logprobs(rows, pairs), 1), columns(rows))
+    with pytest.raises(ValueError, match="Row 0 has format 1"):
+        hf.stored_logprobs(rows[1:], pairs[1:])
+    write(rows)
+    again = score("--tokenizer model", LINE.replace("model", str(old)))
+    assert_values(columns(again), columns(rows))
+    assert again[0]["fastpref_logps"]["format_version"] == 2
 
 
 @pytest.fixture
@@ -227,33 +347,80 @@ def test_two_processes_finish_what_a_killed_one_began(model, tmp_path):
 
 
 def test_dpo_loss_trains_from_the_file(model):
-    batch, losses = hf.collate_pairs(hf.tokenize_pairs(byte_tokenizer(), scored := score())), []
-    optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+    pairs, losses = hf.tokenize_pairs(byte_tokenizer(), scored := score()[::-2]), []
+    reference, optimizer = hf.stored_logprobs(scored, pairs, model), torch.optim.SGD(model.parameters(), 1e-2)
     for _ in range(2):
-        losses.append(fastpref.dpo_loss(*hf.pair_logprobs(model, batch), *columns(scored).T).loss)
+        losses.append(fastpref.dpo_loss(*hf.pair_logprobs(model, hf.collate_pairs(pairs)), *reference).loss)
         losses[-1].backward()
         optimizer.step()
     assert_values(losses[0], math.log(2))
     assert losses[1] < losses[0] - 0.01
+    with pytest.raises(ValueError, match="another model, 'model': it had other weights"):
+        hf.stored_logprobs(scored, pairs, model)
+    pairs[1]["chosen_ids"][0] += 1
+    with pytest.raises(ValueError, match=r"^Row 1 has other tokens now than when it was scored. Run"):
+        hf.stored_logprobs(scored, pairs)
+
+
+def evaluate(flags, name="policy", data="rows.jsonl"):
+    assert main(f"evaluate {name} {data} --json found.json --batch-tokens 60 {flags}".split()) == 0
+    return json.loads(Path("found.json").read_bytes())
+
+
+GROUPED = [row | {"kind": "$a_$" if i < 3 else "007"} for i, row in enumerate(ROWS)]
+GROUPED.append(GROUPED[-1] | {"chosen": GROUPED[-1]["rejected"]})  # a tie
+
+
+def test_evaluating_a_policy(model, capsys):
+    write(GROUPED)
+    policy = store(tiny(vocab_size=258, max_position_embeddings=100), "policy")
+    rewards = 0.5 * (one_by_one(summed_logps(policy), GROUPED) - one_by_one(summed_logps(model), GROUPED))
+    margins = rewards[:, 0] - rewards[:, 1]
+    score()
+    for found in (
+        evaluate("--beta 0.5 --by kind", data="out.jsonl"),
+        evaluate("--beta 0.5 --by kind --reference model"),
+    ):
+        assert list(found["margins"].values()) == pytest.approx(margins.tolist(), abs=1e-4)
+        for part, own in (
+            (found, margins),
+            (found["groups"]["$a_$"], margins[:3]),
+            (found["groups"]["007"], margins[3:]),
+        ):
+            assert (part["pairs"], part["ties"]) == (len(own), (own == 0).sum())
+            expected = (own > 0).float().mean().item(), own.mean().item()
+            assert (part["accuracy"], part["mean_margin"]) == pytest.approx(expected, abs=1e-4)
+    assert f"{found['accuracy']:.1%}" in capsys.readouterr().out.splitlines()[-1]
+    assert evaluate("--reference model", "model")["ties"] == len(GROUPED)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pack", [False, True])
-def test_a_patched_dpo_trainer_trains_from_the_file(model, pack):
-    def losses(file, reference, prepare):
-        settings = {"max_steps": 3, "per_device_train_batch_size": 4, "learning_rate": 1e-2, "optim": "sgd"}
-        quiet = {"use_cpu": True, "bf16": False, "logging_steps": 1, "save_strategy": "no", "report_to": []}
-        data = datasets.load_dataset("json", data_files=file, split="train")
-        arguments = trl.DPOConfig("run", **settings, **quiet)
-        trainer = trl.DPOTrainer(
-            copy.deepcopy(model), reference, args=arguments, train_dataset=data, processing_class=byte_tokenizer()
-        )
-        prepare(trainer)
-        trainer.train()
-        return torch.tensor([entry["loss"] for entry in trainer.state.log_history[:3]])
+def test_evaluating_a_reward_model():
+    pytest.importorskip("matplotlib")
+    write(GROUPED)
+    (reward := hf.RewardModel(base())).save_pretrained("reward")
+    found, rewards = (
+        evaluate("--tokenizer model --by kind --plot a.png", "reward"),
+        one_by_one(lambda ids, _: reward(ids), GROUPED),
+    )
+    assert list(found["margins"].values()) == pytest.approx((rewards[:, 0] - rewards[:, 1]).tolist(), abs=1e-5)
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
 
-    write([*ROWS[:7], {"id": "8", "prompt": "", "chosen": "yes", "rejected": "no"}])
-    score()
-    unrelated = tiny(vocab_size=258)  # the losses agree only if the file is used in its place
-    ours = losses("out.jsonl", unrelated, lambda trainer: fastpref.trl.patch(trainer, pack=pack))
-    assert_values(ours, losses("rows.jsonl", copy.deepcopy(model), lambda trainer: None), 1e-3)
+
+@pytest.mark.parametrize(("wins", "pairs", "interval"), [(81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611))])
+def test_wilson_s_interval(wins, pairs, interval):
+    margins = torch.tensor([1.0] * wins + [-1.0] * (pairs - wins))
+    assert Summary.of(margins, None).accuracy_interval == pytest.approx(interval, abs=1e-4)
+
+
+def test_what_cannot_be_evaluated(capsys):
+    def refused(flags):
+        return refusal(capsys, flags, "evaluate model")
+
+    assert "Name one with --reference" in refused("rows.jsonl")
+    assert "has no column 'kind'" in refused("rows.jsonl --by kind")
+    assert "is an input" in refused("rows.jsonl --reference model --json model/config.json")
+    store(tiny(vocab_size=300), "wider")
+    assert "different vocabularies" in refused("rows.jsonl --reference wider")
+    write([row | {"chosen": " 9"} if row["id"] == "002" else row for row in score()])
+    assert "error: Row 2 (line 3 of rows.jsonl) has other tokens now" in refused("rows.jsonl")

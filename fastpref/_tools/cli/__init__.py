@@ -9,6 +9,7 @@ from typing import NoReturn
 _COMMANDS = {
     "demo": "train a small model for a few DPO steps through the fused log-probs",
     "score": "add a model's log-probs or rewards to each pair of a data set",
+    "evaluate": "report how often, and by how much, a model prefers the chosen completions",
     "verify": "check every backend and schedule on this machine against the float64 reference",
     "bench": "measure time, memory and error beside other libraries",
 }

@@ -1,1 +1,1 @@
-"""`fastpref score`: the model that scores, the journal that lets a run resume, and the file that it writes."""
+"""`fastpref score` and `evaluate`: the model that scores, the run over a data set, and what each writes."""

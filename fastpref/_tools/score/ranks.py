@@ -1,4 +1,4 @@
-"""The processes of a `torchrun` launch. They share the journal's folder, and only wait for one another."""
+"""The processes of a `torchrun` launch. Each scores its share of the batches."""
 
 import datetime
 import os
@@ -19,6 +19,16 @@ class Ranks(NamedTuple):
     def wait(self) -> None:
         if self.size > 1:
             dist.barrier()
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text)
+
+    def merged(self, own: dict[int, list[float]]) -> dict[int, list[float]]:
+        parts = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(parts, own)
+        return {index: values for part in parts for index, values in part.items()}
 
     def device(self, asked: torch.device) -> torch.device:
         if self.size > 1 and asked.type == "cuda" and asked.index is None:

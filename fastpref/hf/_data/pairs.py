@@ -1,6 +1,7 @@
 """Preference pairs as token ids, split into a prompt and two completions where TRL's trainers split them."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,23 @@ import jinja2
 
 from fastpref.hf._data.problems import refuse_rows
 
-Pair = dict[str, list[int]]
+Pair = dict[str, Any]
 Content = Any  # text, or a list of chat messages
 _SIDES = ("chosen", "rejected")
 _INSTEAD_OF_CONTENT = {"tool_calls", "thinking", "reasoning_content"}
+_RENAME = "Rename it to 'prompt', or remove it if it is no prompt."
+_RATINGS = ("score_{}", "{}_score", "rating_{}", "{}_rating", "{}-rating")
+_PROMPT_NAMES = {
+    "prompt",
+    "question",
+    "instruction",
+    "query",
+    "input",
+    "problem",
+    "context",
+    "conversations",
+    "messages",
+}
 
 
 def tokenize_pairs(tokenizer: Any, rows: Iterable[Mapping[str, Any]]) -> list[Pair]:
@@ -19,6 +33,8 @@ def tokenize_pairs(tokenizer: Any, rows: Iterable[Mapping[str, Any]]) -> list[Pa
 
     `prompt_ids + chosen_ids` is the sequence that its `RewardTrainer` makes. Text gets a final EOS, and messages go
     through the chat template. Nothing is truncated or left out: a `ValueError` names the bad rows, counted from 0.
+
+    A row's `margin` is kept. Without one, ratings such as `score_chosen` and `score_rejected` give their difference.
 
     Args:
         tokenizer: a Transformers tokenizer.
@@ -34,23 +50,25 @@ def tokenize_pairs(tokenizer: Any, rows: Iterable[Mapping[str, Any]]) -> list[Pa
     pairs, problems = [], []
     for index, row in enumerate(rows):
         try:
-            pairs.append(tokenize_pair(tokenizer, row))
+            pairs.append(tokenize_pair(tokenizer, row) | _margin(row))
         except ValueError as error:
             problems.append(f"Row {index} {error}")
     refuse_rows(problems)
     return pairs
 
 
-def tokenize_pair(tokenizer: Any, row: Mapping[str, Any]) -> Pair:
-    """The message of its `ValueError` goes on from the row's name: "has no column ..."."""
+def tokenize_pair(tokenizer: Any, row: Mapping[str, Any], rename: str = _RENAME) -> Pair:
+    """The three lists of ids. The message of its `ValueError` goes on from the row's name: "has no column ..."."""
     if not isinstance(row, Mapping):
         raise ValueError(f"is {row!r:.60}, not a dictionary of columns.")
     if "chosen" not in row and "chosen_ids" in row:
         return {name: _given_ids(row, name) for name in ("prompt_ids", "chosen_ids", "rejected_ids")}
     parts = _parts(row)
+    if "prompt" not in row and (column := _unread_prompt(row, parts[0])) is not None:
+        raise ValueError(f"seems to have its prompt in {column!r}, which would be ignored. {rename}")
     try:
         prompt, chosen, rejected = (_text_ids if isinstance(parts[1], str) else _chat_ids)(tokenizer, row, *parts)
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
+    except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"cannot be tokenized: {str(error).rstrip('.')}.") from error
     # Tokens may merge across the prompt's end, and a template may render a prompt differently once it is answered.
     cut = min(_common_length(prompt, chosen), _common_length(prompt, rejected))
@@ -65,8 +83,6 @@ def _parts(row: Mapping[str, Any]) -> tuple[Content, Content, Content]:
     if isinstance(chosen, str) != isinstance(rejected, str):
         raise ValueError("has text on one side and chat messages on the other.")
     if "prompt" not in row:
-        if misspelt := [name for name in row if str(name).strip().lower() == "prompt"]:
-            raise ValueError(f"has a column {misspelt[0]!r}, which would be ignored. Name it 'prompt'.")
         return _split_prompt(chosen, rejected)
     are_whole_chats = isinstance(chosen, list) and all(chat[0]["role"] != "assistant" for chat in (chosen, rejected))
     if are_whole_chats and not isinstance(row["prompt"], list):  # a copy of their question, as in UltraFeedback
@@ -75,6 +91,40 @@ def _parts(row: Mapping[str, Any]) -> tuple[Content, Content, Content]:
     if isinstance(prompt, str) == isinstance(chosen, str):
         return prompt, chosen, rejected
     raise ValueError(f"needs a prompt of the same kind as chosen and rejected, text or messages, got {prompt!r:.60}.")
+
+
+def _unread_prompt(row: Mapping[str, Any], shared: Content) -> str | None:
+    """A column that has a prompt's name, or a sentence where the sides share nothing, and that they do not repeat."""
+    chosen = row["chosen"]
+    if isinstance(chosen, list) and chosen[0]["role"] != "assistant":  # whole conversations
+        return None
+    named, others = [], []
+    for name, value in row.items():
+        is_chat = isinstance(value, list) and value and isinstance(value[0], Mapping)
+        is_text = isinstance(value, str) and value.strip() and value.strip() not in chosen
+        if name in _SIDES or name == "tools" or not (is_chat or is_text):
+            continue
+        if str(name).strip().lower() in _PROMPT_NAMES:
+            named.append(name)
+        elif not shared and ("role" in value[0] if is_chat else len(value.split()) > 3 or value.endswith(("?", "？"))):
+            others.append(name)
+    return next(iter(named + others), None)
+
+
+def _margin(row: Mapping[str, Any]) -> dict[str, float]:
+    def number(column: str) -> float:
+        try:
+            value = float(row[column])
+        except (TypeError, ValueError):
+            value = math.nan
+        if not math.isfinite(value):
+            raise ValueError(f"has {row[column]!r:.60} in {column!r}, which is not a number such as 1.5.")
+        return value
+
+    for columns in (["margin"], *([form.format(side) for side in _SIDES] for form in _RATINGS)):
+        if all(row.get(column) not in (None, "") for column in columns):
+            return {"margin": number(columns[0]) - sum(map(number, columns[1:]))}
+    return {}
 
 
 def _content(row: Mapping[str, Any], column: str) -> Content:
