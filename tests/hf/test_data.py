@@ -227,6 +227,7 @@ def test_what_datasets_saves(tmp_path):
         ("a.csv", b"Title\nprompt;chosen;rejected\na;b;c\nTotal;;\n", r"^Row 1 \(line 4 of a.csv\) has no text"),
         pytest.param("a.jsonl", b'{"a":' * 101 + b"1" + b"}" * 101, "Row 0 .* more than 100 levels", id="deep"),
         pytest.param("a.json", b"[" * 100_000, "more than 100 levels", id="deeper"),
+        ("a.csv", b'prompt, chosen, rejected\na, "b", c\n', "a space after every ','"),
         ("a.jsonl.gz", b"{}", "Cannot read .*gzip"),
         ("a.parquet", b"{}", "Cannot load"),
     ],

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ from accelerate.state import AcceleratorState, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fastpref
+from tests.ranks import scored_rows
 from tests.support.trainers import ROWS, assert_same_logs, build, logs_of
 from tests.support.zero_3 import skip_the_extension
 
@@ -69,6 +71,10 @@ def main(strategy, folder):
     for step in (1, 2, 4):  # the two steps after the checkpoint, and the evaluation
         counts = {name: stock[step][name] for name in stock[step] if name.endswith("num_tokens")}  # TRL restarts it
         assert resumed[step] | counts == pytest.approx(stock[step], rel=2e-4, abs=2e-5)
+
+    unset_hf_deepspeed_config()
+    rows = scored_rows.scored_rows(folder / "stock" / "model", folder)
+    scored_rows.check(partial(trainer, "scored", **saving | {"save_strategy": "no"}), rows, stock)
 
     if torch.distributed.get_rank() == 0:  # ranks share what TRL precomputes through the data set's folder
         datasets.Dataset.from_list(ROWS).save_to_disk(folder / "rows")

@@ -94,6 +94,8 @@ def _csv_rows(records: list[tuple[int, list[str]]], delimiter: str) -> Iterator[
     used = {i for _, fields in records for i, field in enumerate(fields) if field.strip()}
     columns = [(i, name) for i, name in enumerate(map(_name, header)) if name or i in used]
     _check_unique((name for _, name in columns), f"its header, on line {line},")
+    if _is_spaced(header, [fields for _, fields in records]):
+        raise ValueError(f"it has a space after every {delimiter!r}, which would become part of the text. Remove those")
     for line, fields in records:
         if len(fields) <= columns[-1][0] or _filled(fields[len(header) :]):
             yield Entry(line, None, f"has {len(fields)} fields, but the header {header!r:.100} has {len(header)}.")
@@ -101,6 +103,14 @@ def _csv_rows(records: list[tuple[int, list[str]]], delimiter: str) -> Iterator[
             yield Entry(line, None, "has no text in chosen or rejected. If it is a note or a total, remove it.")
         elif fields != header or "chosen" not in row:
             yield Entry(line, row)
+
+
+def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
+    """Completions often start with a space of their own, so it takes another column, or a quote, to tell."""
+    cells = [cell for fields in (header, *rows) for cell in fields[1:]]
+    has_others = bool(set(map(_name, header[1:])) - {"chosen", "rejected"})
+    tells = has_others or any(cell.startswith(' "') for cell in cells)
+    return bool(rows) and tells and all(cell.startswith(" ") for cell in cells)
 
 
 def _name(cell: str) -> str:
