@@ -178,6 +178,8 @@ def _with_stats(inputs: Inputs, stats: bool) -> Inputs:
 
 
 def _checked(ids: Tensor, inputs: Inputs, *, is_support: bool) -> Tensor:
+    if inputs.ids_checked:
+        return ids.contiguous()
     return checked_ids(ids, inputs.labels, inputs.settings.ignore_index, inputs.vocab_size, is_support)
 
 

@@ -108,6 +108,7 @@ class Inputs(NamedTuple):
     shard: Shard | None
     support: Tensor | None = None  # [N, K], int64
     positions: Tensor | None = None  # of the scored rows, on the host. Unknown in a compiled graph.
+    ids_checked: bool = False  # a support and further ids have been checked on the host, and no row is ignored
     ref: Reference | None = None
 
     @property

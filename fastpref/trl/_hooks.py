@@ -23,8 +23,8 @@ class Call(NamedTuple):
 def around(trainer: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls of this trainer's method go to `wrapper(trainer, method, ...)`. A second request changes nothing."""
     done = vars(trainer).setdefault("_fastpref_wrapped", set())
-    if name not in done:
-        done.add(name)
+    if (name, wrapper.__qualname__) not in done:
+        done.add((name, wrapper.__qualname__))
         setattr(trainer, name, functools.partial(wrapper, trainer, getattr(trainer, name)))
 
 

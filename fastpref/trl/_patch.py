@@ -1,14 +1,17 @@
 """`patch`: check what a trainer offers and asks for, and then give it each of the parts that apply."""
 
 import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fastpref._api.options import Options
 from fastpref._engine.backends import BackendName
-from fastpref.hf._adapter import ModelHandle, head_of, transform_of
-from fastpref.trl._classifier import pack_classifier, pools_last_token
-from fastpref.trl._fused_head import fuse_head
+from fastpref.hf._adapter import TALLY, ModelHandle, Pack, findings_for, head_of, transform_of
+from fastpref.trl._fused_head import fuse_head, handle_of, pack_classifier, pools_last_token
 from fastpref.trl._groups import keep_groups_together
+from fastpref.trl._hooks import around
 from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
 from fastpref.trl._references import Reference, reference_obstacles, use_precomputed
 from fastpref.trl._settings import SAMPLING_KINDS, Settings, keep_settings, kind_of, stock_class
@@ -19,7 +22,7 @@ Trainer = TypeVar("Trainer")
 def patch(
     trainer: Trainer,
     *,
-    pack: bool = False,
+    pack: Pack = False,
     workspace_mib: float = 640,
     backend: BackendName = "auto",
     reference: Reference = "auto",
@@ -33,7 +36,8 @@ def patch(
     Args:
         trainer: A `DPOTrainer`, `GRPOTrainer`, `KTOTrainer`, `RLOOTrainer`, `SFTTrainer` or `RewardTrainer`. The last
             has no vocabulary to fuse, and changes only with `pack`.
-        pack: Feed the model no padding, and each prefix that rows of a micro-batch share only once.
+        pack: Feed the model no padding, and each prefix that rows of a micro-batch share only once. What
+            cannot be packed is an error; "auto" then fuses the head alone, and says why.
         workspace_mib: The memory that the fused head may use beyond its inputs and results, as in `token_logprobs`.
         backend: The kernels to use, as in `token_logprobs`.
         reference: For a `DPOTrainer` whose rows hold reference log-probs. With "auto" they must come from the trainer's
@@ -57,18 +61,19 @@ def patch(
         True
     """
     Options(workspace_mib=workspace_mib, backend=backend)
-    if not isinstance(pack, bool):
-        raise TypeError(f"pack must be True or False, got {pack!r}.")
-    install(trainer, Settings(pack, workspace_mib, backend, reference=reference))
+    if not isinstance(pack, bool) and pack != "auto":
+        raise TypeError(f"pack must be True, False or 'auto', got {pack!r}.")
+    install(trainer, Settings(bool(pack), workspace_mib, backend, reference=reference), must_pack=pack is True)
     return trainer
 
 
-def install(trainer: Any, settings: Settings) -> None:
-    _attach(trainer, settings)
+def install(trainer: Any, settings: Settings, *, must_pack: bool = True) -> None:
+    _attach(trainer, settings, must_pack)
     use_precomputed(trainer)  # it may free the reference, so no frame here holds a model
 
 
-def _attach(trainer: Any, settings: Settings) -> None:
+def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
+    """Whatever is refused, is refused before anything changes."""
     kind = kind_of(trainer)
     by_methods = kind != "RewardTrainer" and not _asks_for_fused_head(trainer)
     if by_methods and not offers_methods(trainer):
@@ -76,8 +81,7 @@ def _attach(trainer: Any, settings: Settings) -> None:
             f"The {kind} of TRL {sys.modules['trl'].__version__} offers fastpref no place to give it log-probs: it "
             "neither calls its model with fused_lm_head=True nor has the methods of TRL 1.14. Use TRL 1.14 or later."
         )
-    obstacles = _obstacles(trainer) | (_packing_obstacles(trainer) if settings.pack else {})
-    obstacles |= reference_obstacles(trainer, settings.reference)
+    obstacles = _obstacles(trainer) | reference_obstacles(trainer, settings.reference)
     if by_methods:
         obstacles |= {f"{name} before TRL 1.15": applies for name, applies in method_obstacles(trainer).items()}
     for obstacle, applies in obstacles.items():
@@ -85,17 +89,22 @@ def _attach(trainer: Any, settings: Settings) -> None:
             raise ValueError(f"fastpref.trl.patch does not support {obstacle}.")
     models = (trainer.model, getattr(trainer, "ref_model", None))
     cores = [ModelHandle.of(model).core for model in models if model is not None]
+    handles = [handle_of(trainer, core) for core in cores]
+    can_run = not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)  # those only once training starts
+    with trainer.accelerator.autocast():
+        for handle in (each for each in handles if not each.headless):
+            transform_of(handle) if can_run else head_of(handle)
+        reason = _why_not_packed(trainer, handles if can_run else []) if settings.pack else None
+    if reason is not None:
+        if must_pack:
+            raise ValueError(f"fastpref.trl.patch does not support pack=True {reason}.")
+        warnings.warn(f"fastpref runs this trainer unpacked. It cannot pack {reason}.", stacklevel=4)
+        settings = replace(settings, pack=False, unpacked_for=f"it cannot pack {reason}")
+    keep_settings(trainer, settings)
     if kind == "RewardTrainer":
-        keep_settings(trainer, settings)
         pack_classifier(trainer, cores[0], settings)
         return
-
-    for core in cores:  # a head that cannot be reproduced is refused before anything changes
-        handle = ModelHandle.of(core)
-        head_of(handle)
-        if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # those can run only once training starts
-            transform_of(handle)
-    keep_settings(trainer, settings)
+    around(trainer, "training_step", _checked_step)
     for core in cores:
         fuse_head(trainer, core, settings, stats=core is cores[0])
     if by_methods:
@@ -112,21 +121,38 @@ def _obstacles(trainer: Any) -> dict[str, bool]:
     args, parallelism = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
     splits = [getattr(parallelism, size, 1) > 1 for size in ("tp_size", "cp_size", "sp_size")]
     return {
-        "cast_lm_head_to_fp32: the fused logits are float32 anyway": getattr(args, "cast_lm_head_to_fp32", False),
         "tensor, context or sequence parallelism": any(splits),
         "several GPUs in one process: start one for each, with torchrun or accelerate": args.n_gpu > 1,
     }
 
 
-def _packing_obstacles(trainer: Any) -> dict[str, bool]:
-    handle = ModelHandle.of(trainer.model)
-    flattening = [getattr(trainer.args, name, False) for name in ("packing", "eval_packing")]
-    flattening.append(getattr(trainer, "padding_free", False))
-    return {
-        "pack=True with images": getattr(trainer, "_is_vision_dataset", False),
-        "pack=True with PEFT's virtual tokens": handle.learns_prompt,
-        "pack=True with TRL's own packing or padding_free: choose one": any(flattening),
-        f"pack=True for {handle.name}, which does not score the last token with a `score` layer": (
-            kind_of(trainer) == "RewardTrainer" and not pools_last_token(handle.core)
+def _why_not_packed(trainer: Any, handles: list[ModelHandle]) -> str | None:
+    """A model that packs in buckets, and shares nothing, is warned of."""
+    policy, args = ModelHandle.of(trainer.model), trainer.args
+    flattens = getattr(args, "packing", False) or getattr(trainer, "padding_free", False)
+    flattens = flattens or (getattr(args, "eval_packing", False) and trainer.eval_dataset is not None)
+    has_images = {"image", "images"} & set(getattr(trainer.train_dataset, "column_names", None) or ())
+    reasons = {
+        "with images": getattr(trainer, "_is_vision_dataset", has_images and kind_of(trainer) in SAMPLING_KINDS),
+        "with PEFT's virtual tokens": policy.learns_prompt,
+        "with an activated LoRA, which PEFT places in the padded batch": policy.has_activated_lora,
+        "with TRL's own packing or padding_free: choose one": flattens,
+        f"for {policy.name}, which does not score the last token with a `score` layer": (
+            kind_of(trainer) == "RewardTrainer" and not pools_last_token(policy.core)
         ),
     }
+    refusals = (findings_for(handle, warn=True).refusal for handle in handles)
+    return next(filter(reasons.get, reasons), None) or next((f"for this model. {x[:-1]}" for x in refusals if x), None)
+
+
+def _checked_step(trainer: Any, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """A subclass may compute its loss without ever asking for log-probs."""
+    before, loss = TALLY.padded, step(*arguments, **keywords)
+    if TALLY.padded == before and vars(trainer).setdefault("_fastpref_unused", True):
+        warnings.warn(
+            f"fastpref has no effect on this {type(trainer).__name__}: its loss does not take log-probs as "
+            f"{kind_of(trainer)}'s does. Call fastpref.hf.model_logprobs in its compute_loss.",
+            stacklevel=2,
+        )
+    trainer._fastpref_unused = False
+    return loss

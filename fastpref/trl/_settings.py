@@ -14,6 +14,7 @@ class Settings:
     backend: str = "auto"
     share: bool = True  # without it, packing only removes padding: the benchmark's baseline
     reference: str = "auto"
+    unpacked_for: str | None = None  # why pack="auto" does not pack
 
 
 def settings_of(trainer: Any) -> Settings:

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from fastpref import hf
 from fastpref._tools.verify.cases import schedules_run
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._padded.logprobs import score_padded
-from fastpref.hf._padded.passes import passes_for
+from fastpref.hf._scoring.heads import padded_call, score_padded
+from fastpref.hf._scoring.run import run
 from tests.support.helpers import assert_gradient, assert_values
 from tests.support.models import V, tiny, with_lora
+from tests.support.packing import fed
 
 PROMPT = [5, 6, 7, 8]
 ROWS = [[*PROMPT, 9, 10, 11], [20, 21, 22], [*PROMPT, 9, 12], [20, 21, 23, 24, 25]]
@@ -70,11 +71,15 @@ def test_packing_any_rows_with_any_padding_and_any_labels(rows, seed):
 
 def test_packing_feeds_and_scores_each_token_once():
     ids, labels, mask = batch()
-    (only,) = passes_for(
-        ModelHandle.of(tiny()), {"input_ids": ids, "attention_mask": mask}, labels, -100, pack=True
-    ).each
-    assert sorted(only.inputs["input_ids"][0].tolist()) == [*range(5, 13), *range(20, 26)]
-    assert sorted(only.targets.labels.tolist()) == [*range(7, 13), *range(22, 26)]
+    model, scored = tiny(), []
+    call = padded_call(ModelHandle.of(model), {"input_ids": ids, "attention_mask": mask}, labels, pack=True)
+
+    def head(inputs, targets):
+        scored[:] = inputs.labels.tolist()
+        return [inputs.hidden]
+
+    assert fed(model, lambda: run(call.handle, call.request, head)) == [(1, 14)]
+    assert sorted(scored) == [*range(7, 13), *range(22, 26)]
 
 
 @pytest.mark.parametrize("pack", [False, True])

@@ -9,8 +9,7 @@ from fastpref._tools.verify.cases import schedules_run
 from fastpref._tools.verify.models import check_head
 from fastpref.hf._compat import IS_VERSION_4
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.transform import transform_of
-from fastpref.hf._packing.sharing import describe
+from fastpref.hf._tree.known import describe, transform_of
 from tests.support import families
 from tests.support.helpers import assert_gradient, assert_passed, assert_values
 from tests.support.models import (
@@ -70,7 +69,7 @@ def test_the_auxiliary_loss_survives():
     ours, own = hf.model_stats(model, IDS, IDS).aux_loss, model(IDS).aux_loss
     assert_values(ours, own)
     assert_gradient(*(torch.autograd.grad(x, router_of(model))[0] for x in (ours, own)))
-    with pytest.warns(UserWarning, match="auxiliary loss"):
+    with pytest.raises(ValueError, match="auxiliary loss"):
         hf.model_logprobs(model, IDS, IDS)
 
 

@@ -11,11 +11,9 @@ from hypothesis import strategies as st
 from fastpref import hf
 from fastpref._tools.verify.models import check_packing
 from fastpref.hf._compat import IS_VERSION_4
-from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.budget import batches_within
 from tests.support.helpers import assert_passed, assert_values
 from tests.support.models import V, snapshot, tiny, tiny_llava, with_lora
-from tests.support.packing import build, distinct_prefixes, fed
+from tests.support.packing import assert_exact, build, distinct_prefixes, fed, padded
 
 PAIRS = [[5, 6, 7], [8]], [[9, 10], [11, 12, 13]], [[14, 15, 16, 17], []]
 cached = cache(tiny)
@@ -148,15 +146,17 @@ def test_bad_pairs(pairs, message):
 
 
 @pytest.mark.parametrize("kind", ["longrope", "dynamic"])
-def test_frequencies_that_follow_the_length_may_not_couple_pairs(kind):
+def test_frequencies_that_follow_the_length_keep_rows_apart(kind):
     if kind == "longrope":
         rope = {"type": kind, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
         model = tiny("phi3", rope_scaling=rope, original_max_position_embeddings=16)
     else:
         model = tiny(rope_scaling={"rope_type": kind, "factor": 4.0}, max_position_embeddings=16)
-    with pytest.raises(ValueError, match="past 16 tokens, and pair 1"):
-        hf.pair_logprobs(model, [[1], [1] * 20], [[2], [2]], [[3], [3]])
-    assert batches_within(ModelHandle.of(model), [[1] * 20, [1] * 3, [2] * 20, [1] * 16], 99) == [[1, 3], [0, 2]]
+    rows = [[1] * 3, [1] * 16, [1] * 15 + [2] * 2, [2] * 20, [1] * 24]
+    assert_exact(model, rows)
+    assert len(fed(model, lambda: hf.model_logprobs(model, *padded(rows), pack=True))) == (
+        2 if kind == "longrope" else 4
+    )
 
 
 EXAMPLES = [{"prompt_ids": [1] * n, "chosen_ids": [2], "rejected_ids": [3, 4]} for n in (5, 1, 9, 2, 2, 7, 3)]

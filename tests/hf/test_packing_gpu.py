@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastpref import hf
-from fastpref.hf._packing import attention
+from fastpref.hf._tree import attention
 from tests.hf.test_packing_tree import REACHES, assert_attends
 from tests.support.packing import build, distinct_prefixes, fed, gradient, one_by_one, padded, random_rows
 

@@ -12,10 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastpref import hf
 from fastpref.hf._compat import IS_VERSION_4
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.budget import batches_within
-from fastpref.hf._packing.logprobs import score_sequences
-from fastpref.hf._packing.sharing import describe
-from fastpref.hf._packing.states import padded_states
+from fastpref.hf._scoring.heads import backbone_states, score_sequences
+from fastpref.hf._scoring.plan import batches_within
+from fastpref.hf._tree.known import describe
 from tests.support.helpers import assert_gradient, assert_values
 from tests.support.models import V, snapshot, tiny_llava, with_lora
 from tests.support.packing import (
@@ -168,7 +167,7 @@ def test_a_model_that_padding_changes_is_refused():
 def test_a_bidirectional_backbone_shares_nothing():
     backbone, rows = build("bert", is_decoder=False).base_model, [*ROLLOUTS[:2], [10, 11]]
     ids, _, mask = padded(rows)
-    found = padded_states(ModelHandle.of(backbone), lambda own, inputs: own.forward(**inputs)[0], ids, mask)
+    found = backbone_states(ModelHandle.of(backbone), ids, mask, last=False)
     assert_values(found[mask == 1], torch.cat([backbone(torch.tensor([row]))[0][0] for row in rows]), 1e-4)
 
 
@@ -241,7 +240,7 @@ def test_experts_that_flip_in_bfloat16_do_not_stop_sharing(seed):
     model = build("gpt_oss", torch.bfloat16, num_experts_per_tok=1, num_local_experts=16, initializer_range=0.3)
     assert describe(ModelHandle.of(model)) == "prompts are shared"
     model.model.norm.register_forward_hook(by_index)
-    assert "differ" in describe(ModelHandle.of(model))
+    assert "depends on where a row stands" in describe(ModelHandle.of(model))
 
 
 def by_index(module, inputs, output):

@@ -13,10 +13,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastpref.hf._packing import attention
-from fastpref.hf._packing.attention import Reach
-from fastpref.hf._packing.buckets import by_length
-from fastpref.hf._packing.tree import PrefixTree, ranges
+from fastpref.hf._tree import attention
+from fastpref.hf._tree.attention import Reach
+from fastpref.hf._tree.tree import PrefixTree, by_length, ranges
 from tests.support.packing import random_rows
 
 

@@ -34,6 +34,7 @@ WEIGHTED = {"family": "gemma2", "loss_type": ["sigmoid", "sft"], "ld_alpha": 0.5
         ("GRPO", {"num_iterations": 2}),
         ("GRPO", {"lora": {}, "entropy_coef": 0.05}),
         ("GRPO", MIXTURE),
+        ("GRPO", {"cast_lm_head_to_fp32": True}),
         ("RLOO", {}),
         ("SFT", {}),
         ("SFT", MIXTURE),
@@ -125,8 +126,6 @@ def test_sft_with_trl_s_own_packing(tmp_path):
     settings = {"packing": True, "max_length": 48, "per_device_train_batch_size": 1}
     stock = logs_of(build("SFT", tmp_path, **settings))
     assert_same_logs(logs_of(fastpref.trl.patch(build("SFT", tmp_path, **settings))), stock)
-    with pytest.raises(ValueError, match="TRL's own packing"):
-        fastpref.trl.patch(build("SFT", tmp_path, **settings), pack=True)
 
 
 def test_a_reward_is_read_before_an_eos_that_is_also_the_padding(tmp_path):
@@ -211,10 +210,6 @@ def test_generation_and_checkpoints_are_unaffected(tmp_path):
 def test_refusals(tmp_path):
     with pytest.raises(TypeError, match=r"DPOTrainer.*got object"):
         fastpref.trl.patch(object())
-    with pytest.raises(ValueError, match="cast_lm_head_to_fp32"):
-        fastpref.trl.patch(build("GRPO", tmp_path, cast_lm_head_to_fp32=True))
-    with pytest.raises(ValueError, match="pack=True for BertForSequenceClassification"):
-        fastpref.trl.patch(build("Reward", tmp_path, "bert"), pack=True)
     trainer = build("DPO", tmp_path)
     with pytest.raises(TypeError, match="pakc"):
         fastpref.trl.patch(trainer, pakc=True)
@@ -275,3 +270,46 @@ def test_virtual_tokens(tmp_path, kind):
     assert_same_logs(seeded(fastpref.trl.patch), seeded(lambda stock: stock))
     with pytest.raises(ValueError, match="virtual tokens"):
         fastpref.trl.patch(trainer(), pack=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("SFT", {"packing": True, "max_length": 48, "per_device_train_batch_size": 1}, "TRL's own packing"),
+        ("DPO", {"lora": {"alora_invocation_tokens": [85, 99]}, "gradient_checkpointing": False}, "activated LoRA"),
+        ("Reward", {"family": "bert"}, "does not score the last token"),
+    ],
+)
+def test_what_cannot_be_packed_is_refused_or_said_at_once(tmp_path, kind, settings, reason):
+    trainer = build(kind, tmp_path, max_steps=1, **settings)
+    with pytest.raises(ValueError, match=reason):
+        fastpref.trl.patch(trainer, pack=True)
+    with pytest.warns(UserWarning, match=reason):
+        fastpref.trl.patch(trainer, pack="auto")
+    assert trainer.train().training_loss > 0
+
+
+def test_auto_packs_and_eval_packing_needs_something_to_evaluate(tmp_path):
+    trainer = build("SFT", tmp_path, max_steps=1)
+    trainer.args.eval_packing, trainer.eval_dataset = True, None
+    fastpref.trl.patch(fastpref.trl.patch(trainer, pack=True), pack="auto")
+    rows = []
+    trainer.model.model.norm.register_forward_hook(lambda _, x, out: rows.append(len(out)))
+    trainer.train()
+    assert rows[-2:] == [1, 1]
+
+
+def test_a_loss_that_never_asks_for_log_probs_is_said_at_the_first_step(tmp_path):
+    trainer = fastpref.trl.patch(build("SFT", tmp_path, max_steps=1))
+    trainer.compute_loss = lambda model, inputs, **others: model(inputs["input_ids"]).logits.mean()
+    with pytest.warns(UserWarning, match="no effect on this SFTTrainer"):
+        trainer.train()
+
+
+def test_trials_run_under_the_trainer_s_autocast(tmp_path):
+    """FlashAttention takes only 16 bits, and TRL loads float32 weights."""
+    trainer, seen = build("DPO", tmp_path, bf16=True, max_steps=1), set()
+    for model in (trainer.model, trainer.ref_model):
+        model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda _, x, out: seen.add(out.dtype))
+    fastpref.trl.patch(trainer, pack=True).train()
+    assert seen == {torch.bfloat16}

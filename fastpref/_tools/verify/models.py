@@ -11,8 +11,7 @@ from fastpref import hf
 from fastpref._engine.backends import BackendName
 from fastpref._tools.verify.accuracy import Finding, compare_gradients, compare_values
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.transform import transform_of
-from fastpref.hf._packing.sharing import describe
+from fastpref.hf._tree.known import describe, transform_of
 
 Outcome = tuple[list[Finding], str]
 _LENGTHS = ((7, 9, 4), (1, 5, 12), (11, 3, 0))  # of each prompt and its two completions

@@ -5,14 +5,13 @@ longer true is noticed before its results are used.
 """
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.head_call import Operands, head_of, refusal, with_head_replaced
+from fastpref.hf._model.head import HeadInput, refusal, with_head_replaced
 
 _TINY, _HUGE = 2.0**-14, 2.0**15  # exact in every dtype that a wrapper may cast them to
 _BANNED = -1e4  # a logit this low has probability 0 in float32
@@ -23,10 +22,10 @@ class Transform(NamedTuple):
     logit_scale: float
     softcap: float | None
 
-    def explains(self, given: Tensor, logits: Tensor) -> bool:
-        """Whether a model whose head returned `given` would return `logits`."""
+    def explains(self, given: Tensor, logits: Tensor) -> Tensor:
+        """Whether a model whose head returned `given` would return `logits`. The host does not wait for it."""
         if logits.shape[:-1] != given.shape[:-1] or not self.vocab_size <= min(logits.shape[-1], given.shape[-1]):
-            return False
+            return logits.new_zeros((), dtype=torch.bool)
         given, logits = given.detach().to(logits.device), logits.detach().float()
         fitted = given[..., : self.vocab_size] * self.logit_scale
         if self.softcap is not None:
@@ -36,41 +35,28 @@ class Transform(NamedTuple):
         rounded = (real == real.bfloat16()).all() | (real == real.half()).all()
         loose = rounded | (torch.arange(real.shape[1], device=real.device) == real.shape[1] - 1)[:, None]
         tolerance = torch.where(loose, 2e-2 * fitted.abs() + 1e-7, 1e-5 * fitted.abs())
-        return bool(((real - fitted).abs() <= tolerance).all() & (padding <= _BANNED).all())
-
-
-_LAST_SEEN: WeakKeyDictionary[nn.Module, tuple[int, Transform]] = WeakKeyDictionary()
-
-
-def transform_of(handle: ModelHandle, largest_label: int = 0) -> Transform:
-    """The transform that this model had last. It is a guess, until `Transform.explains` has confirmed it."""
-    rows, transform = _LAST_SEEN.get(handle.core, (0, None))
-    if transform is None or rows != _rows(handle) or transform.vocab_size <= largest_label < rows:
-        return measure(handle)
-    return transform
+        return ((real - fitted).abs() <= tolerance).all() & (padding <= _BANNED).all()
 
 
 def measure(handle: ModelHandle) -> Transform:
     """Find the transform from a pass over five tokens, or refuse the model."""
     given = []
 
-    def head(operands: Operands) -> Tensor:
+    def head(operands: HeadInput) -> Tensor:
         given.append(probe_values(operands.weight))
         return given[0].clone().as_subclass(_Unrounded)
 
     ids = torch.full((1, 5), handle.embeddings.num_embeddings // 3, device=handle.device)  # no special token
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
-    probe = handle.probe if handle.plain_probe is None else handle.plain_probe  # overrides suit one batch only
-    output = handle.trial(lambda: with_head_replaced(handle, lambda: probe(**inputs), head))
-    transform = _fit(handle, given[0], output.logits.as_subclass(Tensor))
-    _LAST_SEEN[handle.core] = _rows(handle), transform
-    return transform
+    output = handle.trial(lambda: with_head_replaced(handle, lambda: handle.probe(**inputs), head))
+    return _fit(handle, given[0], output.logits.as_subclass(Tensor))
 
 
 def probe_values(weight: Tensor) -> Tensor:
     """`[1, 5, V]` logits for a head to return: 0, a tiny value, a huge one, a signed ramp, and one that rounds."""
     values = weight.new_zeros((1, 5, weight.shape[0]), dtype=torch.float32)
-    values[:, 1], values[:, 2], values[:, 4] = _TINY, _HUGE, 0.123456
+    for row, value in (1, _TINY), (2, _HUGE), (4, 0.123456):
+        values[:, row].fill_(value)
     values[:, 3] = torch.linspace(-200, 200, weight.shape[0], dtype=torch.float32, device=weight.device).round()
     return values
 
@@ -100,10 +86,6 @@ class _Unrounded(Tensor):
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         moved = super().to(*args, **kwargs)
         return super().to(moved.device) if moved.element_size() == 2 else moved
-
-
-def _rows(handle: ModelHandle) -> int:
-    return next((layer.out_features for layer in head_of(handle).modules() if isinstance(layer, nn.Linear)), 0)
 
 
 def _fit(handle: ModelHandle, given: Tensor, logits: Tensor) -> Transform:

@@ -7,17 +7,17 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
-from fastpref._losses.margin import last_positions, scalar_head
-from fastpref.hf._compat import PADDING_REMEDIES, accepted
+from fastpref._losses.margin import scalar_head
+from fastpref.hf._compat import PADDING_REMEDIES
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.batch import PackedBatch, Prompts, as_pairs
-from fastpref.hf._packing.sharing import check_padding
-from fastpref.hf._packing.states import last_states
-from fastpref.hf._packing.tree import Tokens
 from fastpref.hf._reward import adapters, loading, saving
 from fastpref.hf._reward.decoder import decoder_of, misfit, refuse_tensors
 from fastpref.hf._reward.head import ScalarHead, random_head, trained_head, weight_of
 from fastpref.hf._reward.hosted import HostedModule, adapter_settings, forget_adapters, keep_settings, take_place_of
+from fastpref.hf._scoring.batch import PackedBatch, Prompts, as_pairs
+from fastpref.hf._scoring.heads import backbone_states
+from fastpref.hf._tree.known import check_padding
+from fastpref.hf._tree.tree import Tokens
 
 
 class _PeftKeywords(TypedDict, total=False):
@@ -80,7 +80,7 @@ class RewardModel(HostedModule):
         if isinstance(input_ids, PackedBatch):
             if attention_mask is not None:
                 raise ValueError("A PackedBatch has no padding. Leave attention_mask out.")
-            return self._rewards(last_states(ModelHandle.of(self.backbone), _states, input_ids))
+            return self._rewards(backbone_states(ModelHandle.of(self.backbone), input_ids))
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         if input_ids.ndim != 2 or mask.shape != input_ids.shape:
             raise ValueError(
@@ -88,18 +88,10 @@ class RewardModel(HostedModule):
             )
         if self.config.model_type == "cpmant" and not mask.all():
             raise ValueError(f"{type(self.backbone).__name__} ignores attention_mask. Score its rows without padding.")
-        if pack:
-            last_positions(mask)  # for its errors
-            return self._rewards(last_states(ModelHandle.of(self.backbone), _states, input_ids, mask))
+        handle = ModelHandle.of(self.backbone)._replace(headless=True)
         if self.config.model_type in PADDING_REMEDIES:  # with or without padding, so that all ranks do the same
-            check_padding(ModelHandle.of(self.backbone), _states)
-        # With all padding moved to the right, no decoder can see it, whatever it makes of positions or masks.
-        order = (mask == 0).argsort(dim=1, stable=True)
-        mask = mask.gather(1, order)
-        ends = last_positions(mask)
-        inputs = {"input_ids": input_ids.gather(1, order), "attention_mask": mask, "use_cache": False}
-        hidden = self.backbone(**accepted(self.config, inputs), return_dict=True).last_hidden_state
-        return self._rewards(hidden[torch.arange(len(hidden), device=hidden.device), ends.to(hidden.device)])
+            check_padding(handle)
+        return self._rewards(backbone_states(handle, input_ids, mask, pack=pack))
 
     def pair_rewards(
         self, prompts: Prompts, chosen: Sequence[Tokens] | None = None, rejected: Sequence[Tokens] | None = None
@@ -201,8 +193,3 @@ class RewardModel(HostedModule):
             return scalar_head(states, self.reward_head.weight)
         rewards: Tensor = self.reward_head(states)[:, 0]
         return rewards
-
-
-def _states(handle: ModelHandle, inputs: dict[str, Any]) -> Tensor:
-    hidden: Tensor = handle.forward(**accepted(handle.core.config, inputs), return_dict=True).last_hidden_state
-    return hidden

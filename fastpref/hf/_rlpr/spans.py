@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from fastpref._losses.options import ProbabilityAggregation
 from fastpref._losses.rlpr_rewards import probability_reward
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.budget import batches_within
-from fastpref.hf._packing.logprobs import score_sequences
 from fastpref.hf._rlpr.prompts import TokenizedPrompt
 from fastpref.hf._rlpr.tags import AnswerSpan
+from fastpref.hf._scoring.heads import score_sequences
+from fastpref.hf._scoring.plan import batches_within
 
 
 class SpanScorer(NamedTuple):

@@ -1,15 +1,13 @@
 """Prompts and their completions, as the rows of a prefix tree."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastpref.hf._packing.rows import Rows
-from fastpref.hf._packing.tree import PrefixTree, Tokens, ranges, token_ids
+from fastpref.hf._scoring.request import Rows
+from fastpref.hf._tree.tree import PrefixTree, Tokens, ranges, token_ids
 
 
 class PackedBatch:
@@ -59,7 +57,7 @@ class PackedBatch:
     @property
     def num_tokens(self) -> int:
         """How many the backbone sees: each distinct prefix's last token."""
-        return rows_of(self).tree.num_tokens
+        return PrefixTree.of(*rows_of(self)[:2]).num_tokens
 
     @property
     def lengths(self) -> Tensor:
@@ -69,23 +67,7 @@ class PackedBatch:
     @property
     def mask(self) -> Tensor:
         """`[completions, longest]`, on the host: which of the values of `group_logprobs` belong to tokens."""
-        return torch.arange(int(self._lengths.max())) < self.lengths[:, None]
-
-    @cached_property
-    def _rows(self) -> Rows:
-        starts, lengths = (self._prompt_starts, self._starts), (self._prompt_lengths, self._lengths)
-        flat = self._tokens[ranges(np.stack(starts, 1).ravel(), np.stack(lengths, 1).ravel())]
-        return Rows(PrefixTree.of(flat, self._prompt_lengths + self._lengths), self._unit, self._groups)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_rows"}
-
-
-class Layout:
-    """Pickles of the first release hold these beside a batch's tokens. Nothing reads them now."""
-
-    def __new__(cls, *fields: Tensor) -> "Layout":
-        return super().__new__(cls)
+        return torch.from_numpy(np.arange(self._lengths.max(initial=0)) < self._lengths[:, None])
 
 
 Prompts = Sequence[Tokens] | PackedBatch
@@ -93,7 +75,9 @@ Prompts = Sequence[Tokens] | PackedBatch
 
 def rows_of(batch: PackedBatch) -> Rows:
     """A row for each completion, which begins with its prompt."""
-    return batch._rows
+    starts, lengths = (batch._prompt_starts, batch._starts), (batch._prompt_lengths, batch._lengths)
+    tokens = batch._tokens[ranges(np.stack(starts, 1).ravel(), np.stack(lengths, 1).ravel())]
+    return Rows(tokens, batch._prompt_lengths + batch._lengths, batch._groups, batch._unit)
 
 
 def as_groups(prompts: Prompts, completions: Sequence[Sequence[Tokens]] | None) -> PackedBatch:

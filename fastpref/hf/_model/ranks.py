@@ -1,8 +1,12 @@
 """What a packed pass must know of the other ranks, so that none waits for a call that another does not make."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+
+Groups = dict[Any, Any]  # process groups, each with the device of its collectives
 
 
 def has_other_ranks() -> bool:
@@ -28,9 +32,9 @@ def reenters(model: nn.Module) -> bool:
     return any(getattr(function, "keywords", {}).get("use_reentrant", True) for function in functions)
 
 
-def on_any_shard(model: nn.Module, fact: bool) -> bool:
-    """Whether `fact` holds on any rank that has a part of this model's weights. A whole model asks no other rank."""
-    groups = {}
+def shard_groups(model: nn.Module) -> Groups:
+    """The ranks that hold the other parts of this model's weights. A whole model has none."""
+    groups: Groups = {}
     for weight in model.parameters() if has_other_ranks() else ():
         if hasattr(weight, "ds_process_group"):
             groups[weight.ds_process_group] = weight.device
@@ -38,7 +42,17 @@ def on_any_shard(model: nn.Module, fact: bool) -> bool:
             if not placement.is_replicate():
                 mesh = weight.device_mesh  # type: ignore[attr-defined]
                 groups[mesh.get_group(axis)] = mesh.device_type
+    return groups
+
+
+def replica_groups(wrapped: Any) -> Groups:
+    """DDP's ranks, which may exchange buffers in every forward pass."""
+    wrapped = getattr(wrapped, "_orig_mod", wrapped)
+    return {wrapped.process_group: wrapped.device} if isinstance(wrapped, nn.parallel.DistributedDataParallel) else {}
+
+
+def largest(groups: Groups, values: Tensor) -> Tensor:
+    """The maximum over the ranks. The host does not wait for it."""
     for group, device in groups.items():
-        dist.all_reduce(flag := torch.tensor(int(fact), device=device), dist.ReduceOp.MAX, group)
-        fact = bool(flag)
-    return fact
+        dist.all_reduce(values := values.to(device, torch.int32, non_blocking=values.is_cpu), dist.ReduceOp.MAX, group)
+    return values

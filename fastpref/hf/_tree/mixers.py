@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from fastpref._engine.rows import upload
-from fastpref.hf._packing.buckets import by_length, padded_places
-from fastpref.hf._packing.interface import Mask
-from fastpref.hf._packing.ranks import gathers_weights
-from fastpref.hf._packing.tree import PrefixTree
+from fastpref.hf._model.overrides import class_of
+from fastpref.hf._model.ranks import gathers_weights
+from fastpref.hf._tree.interface import Mask
+from fastpref.hf._tree.tree import PrefixTree, by_length, padded_places
 
 SAVED_ROWS = 3  # rows with more than this many times the tree's tokens are not saved, but run again in backward
 
@@ -47,7 +47,7 @@ class WholeRows:
         if key not in self._layouts:
             self._layouts[key] = _lay_out(self._tree, *key)
         buckets, order, recomputed = self._layouts[key]
-        names = [*inspect.signature(type(module).forward).parameters][1:] + [""] * len(args)
+        names = [*inspect.signature(class_of(module).forward).parameters][1:] + [""] * len(args)
 
         def run(bucket: _Bucket) -> Any:
             def in_rows(name: str, value: Any) -> Any:

@@ -6,8 +6,8 @@ from itertools import islice
 import torch
 
 from fastpref._common.checks import check_integer
-from fastpref.hf._packing.batch import PackedBatch, pack_pairs
-from fastpref.hf._packing.tree import Tokens
+from fastpref.hf._scoring.batch import PackedBatch, pack_pairs
+from fastpref.hf._tree.tree import Tokens
 
 Example = Mapping[str, Tokens]
 _COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")

@@ -6,6 +6,8 @@
 
 Each row adds only the tokens that follow its longest common prefix with an earlier row. A *node* is an index into
 `tokens`. A *place* is an index into all the rows, one after another, and `nodes[place]` is the node that stands for it.
+
+What cannot run on the tree runs on *buckets*: some of its rows, of like length and right-padded together.
 """
 
 from collections.abc import Sequence
@@ -16,6 +18,9 @@ import numpy as np
 from torch import Tensor
 
 Tokens = Sequence[int] | np.ndarray | Tensor
+
+MOST_BUCKETS = 4
+BUCKETS_IN_STEP = 3  # where ranks wait for each other in every call, each makes exactly this many
 
 
 class PrefixTree(NamedTuple):
@@ -33,11 +38,6 @@ class PrefixTree(NamedTuple):
             return cls.with_parents(flat, lengths, 0 * lengths, 0 * lengths)
         rows = [flat[start:stop] for start, stop in pairwise([0, *lengths.cumsum().tolist()])]
         return cls.with_parents(flat, lengths, *_closest_earlier(rows))
-
-    @classmethod
-    def of_sequences(cls, sequences: Sequence[Tokens]) -> "PrefixTree":
-        rows = [token_ids(tokens, f"row {row}") for row, tokens in enumerate(sequences)]
-        return cls.of(np.concatenate(rows), np.array([len(row) for row in rows]))
 
     @classmethod
     def with_parents(
@@ -59,9 +59,6 @@ class PrefixTree(NamedTuple):
     def adding(self) -> np.ndarray:
         """The rows that add a token. Each of the others repeats an earlier row, or the beginning of one."""
         return np.flatnonzero(self.shared < self.lengths)
-
-    def row_of(self, place: int) -> int:
-        return int(np.searchsorted(self.starts, place, side="right")) - 1
 
 
 def _closest_earlier(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -101,3 +98,33 @@ def token_ids(tokens: Tokens, where: str) -> np.ndarray:
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The concatenation of `range(start, start + length)` for each."""
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+
+
+def by_length(rows: np.ndarray, lengths: np.ndarray, *, in_step: bool) -> list[np.ndarray]:
+    """`rows` in the few buckets that have the least padding, the longest first. In step, the last may be empty."""
+    widths, counts = (each[::-1] for each in np.unique(lengths[rows], return_counts=True))
+    before = np.r_[0, counts.cumsum()]
+    overhead = 0 if in_step else 8 + lengths[rows].sum() // 32  # what a further call costs, in positions
+    # cost[i, j] is that of one bucket for widths[i:j], and least[j] that of the best buckets so far for widths[:j].
+    taken = before - before[:, None]
+    cost = np.where(taken > 0, taken * np.r_[widths, 0][:, None] + overhead, np.where(taken == 0, 0, np.inf))
+    least, cuts = cost[0], []
+    for _ in range((BUCKETS_IN_STEP if in_step else MOST_BUCKETS) - 1):
+        cuts.append((least[:, None] + cost).argmin(0))
+        least = (least[:, None] + cost).min(0)
+    bounds = [len(widths)]
+    for cut in reversed(cuts):
+        bounds.insert(0, cut[bounds[0]])
+    buckets = np.split(rows[np.argsort(-lengths[rows], kind="stable")], before[bounds[:-1]])
+    return sorted((bucket for bucket in buckets if in_step or len(bucket)), key=lambda bucket: not len(bucket))
+
+
+def padded_places(tree: PrefixTree, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`[rows, longest]` places, and which are real. A row's padding repeats its last place, so no other row enters it.
+
+    An empty bucket gets two positions that stand for nothing.
+    """
+    if not len(rows):
+        return np.zeros((1, 2), np.int64), np.zeros((1, 2), bool)
+    columns, lengths = np.arange(tree.lengths[rows].max()), tree.lengths[rows, None]
+    return tree.starts[rows, None] + np.minimum(columns, lengths - 1), columns < lengths

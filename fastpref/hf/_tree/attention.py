@@ -21,7 +21,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fastpref._engine.rows import upload
-from fastpref.hf._packing.tree import PrefixTree
+from fastpref.hf._tree.tree import PrefixTree
 
 aten = torch.ops.aten
 

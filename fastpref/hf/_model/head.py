@@ -5,7 +5,7 @@ loaded it if it was offloaded.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,38 +13,66 @@ import torch
 from torch import Tensor, nn
 
 from fastpref._common.dtensor import is_distributed
-from fastpref.hf._model.dispatch import has_own_forward, overriding, runs_forward_of
-from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.overrides import Overrides
+from fastpref.hf._compat import accepted
+from fastpref.hf._model.handle import Forward, ModelHandle
+from fastpref.hf._model.overrides import Override, class_of, overriding
 
 
-class Operands(NamedTuple):
-    """The head would have returned `linear(*operands)`."""
+class HeadInput(NamedTuple):
+    """The head would have returned `linear(hidden, weight, bias)`."""
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
 
 
-def with_head_replaced(handle: ModelHandle, run: Callable[[], Any], replacement: Callable[[Operands], Tensor]) -> Any:
-    """`run()`, in which the head must be called once."""
+def with_head_replaced(
+    handle: ModelHandle, run: Forward, replacement: Callable[[HeadInput], Tensor], overrides: Iterable[Override] = ()
+) -> Any:
+    """`run()` under `overrides`, in which the head must be called once."""
     calls: list[nn.Module] = []
 
-    def forward(layer: Any, original: object, hidden: Tensor, **others: object) -> Tensor:
+    @torch.compiler.disable
+    def forward(layer: Any, hidden: Tensor, **others: object) -> Tensor:
         calls.append(layer)
         if others:
             raise refusal(handle, f"is given {next(iter(others))} besides the hidden states")
         if is_distributed(getattr(layer, "base_layer", layer).weight):
             raise refusal(handle, "is tensor-parallel")
-        return replacement(_operands(handle, layer, hidden))
+        if not handle.float32_head:
+            return replacement(_head_input(handle, layer, hidden))
+        with torch.autocast(hidden.device.type, enabled=False):
+            return replacement(_head_input(handle, layer, hidden.float()))
 
     layers = _layers(handle, head_of(handle))
-    if not all(map(has_own_forward, layers)):
+    if not (handle.float32_head or all(map(_has_own_forward, layers))):
         raise refusal(handle, "has had its forward replaced")
-    output = overriding(Overrides(forwards={layer: partial(forward, layer) for layer in layers}), run)
+    output = overriding(overrides, run, [(layer, forward_name(layer), partial(forward, layer)) for layer in layers])
     if len(calls) != 1:
         raise refusal(handle, f"is called {len(calls)} times in a forward pass, not once")
     return output
+
+
+def last_hidden(
+    handle: ModelHandle, run: Forward, inputs: dict[str, Any], overrides: Iterable[Override] = ()
+) -> Tensor:
+    """What the head would be given in `run(**inputs)`, or what a backbone returns."""
+    found, call = [], partial(run, **accepted(handle.core.config, inputs), return_dict=True)
+
+    def keep(given: HeadInput) -> Tensor:
+        found.append(given.hidden)
+        return given.hidden.new_zeros((1, 1, given.weight.shape[0]))
+
+    if handle.headless:
+        found.append(overriding(overrides, call).last_hidden_state)
+    else:
+        with_head_replaced(handle, call, keep, overrides)
+    return found[0]
+
+
+def forward_name(module: nn.Module) -> str:
+    """Accelerate's offloading puts its own `forward` around the module's."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
 def head_of(handle: ModelHandle) -> Any:
@@ -70,38 +98,43 @@ def _layers(handle: ModelHandle, head: Any) -> list[nn.Module]:
     if _is_peft(head, "peft.utils.other", "TrainableTokensWrapper"):
         return _layers(handle, head.token_adapter)
     base = head.base_layer if _is_peft(head, "peft.tuners.lora.layer", "Linear") or _trains_tokens(head) else head
-    if not runs_forward_of(base, nn.Linear):
+    if class_of(base).forward is not nn.Linear.forward:
         raise refusal(handle, f"is a {type(base).__module__}.{type(base).__name__}, not a Linear with or without LoRA")
     if base is not head and any(map(_is_altered, (base, *getattr(head, "lora_B", {}).values()))):
         raise refusal(handle, "has a hook or a replaced forward on a layer inside its adapter")
     return [head]
 
 
+def _has_own_forward(module: nn.Module) -> bool:
+    method = vars(module).get(forward_name(module))
+    return method is None or method == class_of(module).forward.__get__(module)
+
+
 def _is_altered(layer: nn.Module) -> bool:
     """We read such a layer's weight and never call it. The hooks that only gather a sharded weight do not count."""
     hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
     sharding = "deepspeed.", "torch.distributed."
-    return not (has_own_forward(layer) and all(getattr(hook, "__module__", "").startswith(sharding) for hook in hooks))
+    return not (_has_own_forward(layer) and all(getattr(hook, "__module__", "").startswith(sharding) for hook in hooks))
 
 
 def _is_peft(layer: nn.Module, module: str, name: str) -> bool:
     cls = getattr(sys.modules.get(module), name, None)
-    return cls is not None and isinstance(layer, cls) and runs_forward_of(layer, cls)
+    return cls is not None and isinstance(layer, cls) and class_of(layer).forward is cls.forward
 
 
 def _trains_tokens(layer: nn.Module) -> bool:
     return _is_peft(layer, "peft.tuners.trainable_tokens.layer", "TrainableTokensLayer")
 
 
-def _operands(handle: ModelHandle, layer: Any, hidden: Tensor) -> Operands:
+def _head_input(handle: ModelHandle, layer: Any, hidden: Tensor) -> HeadInput:
     """h·Wᵀ + s·(h·Aᵀ)·Bᵀ is [h, s·h·Aᵀ]·[W, B]ᵀ, so LoRA only widens the head, and is never rounded into W."""
     if isinstance(layer, nn.Linear):
-        return Operands(hidden, layer.weight, layer.bias)
+        return HeadInput(hidden, layer.weight, layer.bias)
     if layer.disable_adapters and layer.merged:
         layer.unmerge()  # as PEFT's own forward does
     active = [] if layer.disable_adapters or layer.merged else layer.active_adapters
     if _trains_tokens(layer):
-        return Operands(hidden, layer.get_merged_weights(active), layer.base_layer.bias)
+        return HeadInput(hidden, layer.get_merged_weights(active), layer.base_layer.bias)
     states, weights, bias = [hidden], [layer.weight], layer.bias
     for name in active:
         if name in layer.lora_variant:
@@ -115,5 +148,5 @@ def _operands(handle: ModelHandle, layer: Any, hidden: Tensor) -> Operands:
             if up.bias is not None:
                 bias = scale * up.bias + (0 if bias is None else bias)
     if len(states) == 1:
-        return Operands(hidden, layer.weight, bias)
-    return Operands(torch.cat(states, -1), torch.cat(weights, 1), bias)
+        return HeadInput(hidden, layer.weight, bias)
+    return HeadInput(torch.cat(states, -1), torch.cat(weights, 1), bias)

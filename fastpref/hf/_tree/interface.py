@@ -6,6 +6,7 @@ how far back that layer sees.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._packing.attention import Reach, TreeAttention
-from fastpref.hf._packing.tree import PrefixTree
+from fastpref.hf._tree.attention import Reach, TreeAttention
+from fastpref.hf._tree.tree import PrefixTree
 
 _NOT_READ = ("position_ids", "cache_position")  # tensors that reach every attention function, and that SDPA ignores
 
@@ -28,18 +29,23 @@ class Mask:
 class Interface:
     """The attention and mask functions of one packed pass.
 
-    A trial gives a list for `obstacles`. They are then collected, so that no exception leaves FSDP in mid-forward.
+    What it cannot serve goes into `obstacles` and is not raised, so that no exception leaves FSDP in mid-forward.
+    `reaches` remembers what each mask was found to be, since asking a mask takes several waits for the device.
     """
 
-    def __init__(self, handle: ModelHandle, tree: PrefixTree, obstacles: list[str] | None = None) -> None:
-        self._attention, self._size, self._obstacles = TreeAttention(tree), tree.num_tokens, obstacles
+    def __init__(self, handle: ModelHandle, tree: PrefixTree, reaches: dict[object, Reach | None]) -> None:
+        self._attention, self._size, self._reaches = TreeAttention(tree), tree.num_tokens, reaches
         # Transformers' SDPA leaves a softcap out, so a model that runs on it has none.
         self._capped = handle.core.config.get_text_config()._attn_implementation != "sdpa"
         self.layers: set[nn.Module] = set()
+        self.obstacles: list[str] = []
         self.rounds = False  # whether a layer worked in 16 bits
 
     def mask(self, *, mask_function: Callable[..., Tensor], local_size: int | None = None, **details: Any) -> Mask:
-        return Mask(_reach_of(mask_function, local_size, getattr(details.get("attention_mask"), "device", None)))
+        if (name := (_recipe(mask_function), local_size)) not in self._reaches:
+            device = getattr(details.get("attention_mask"), "device", None)
+            self._reaches[name] = _reach_of(mask_function, local_size, device)
+        return Mask(self._reaches[name])
 
     def attend(
         self,
@@ -69,10 +75,17 @@ class Interface:
         return out[None].contiguous(), None
 
     def _refuse(self, reason: str, query: Tensor, value: Tensor) -> tuple[Tensor, None]:
-        if self._obstacles is None:
-            raise ValueError(f"This model cannot take a packed batch: {reason}.")
-        self._obstacles.append(reason)
+        self.obstacles.append(reason)
         return query.new_zeros((*query.shape[:-1], value.shape[-1])).transpose(1, 2).contiguous(), None
+
+
+def _recipe(part: object) -> object:
+    """A mask function's code, and the functions and numbers that it was put together from."""
+    if isinstance(part, tuple | list):
+        return tuple(map(_recipe, part))
+    if isinstance(part, FunctionType):
+        return part.__code__, _recipe([cell.cell_contents for cell in part.__closure__ or ()])
+    return part if isinstance(part, int) else type(part)
 
 
 def _reach_of(mask_function: Callable[..., Tensor], size: int | None, device: torch.device | None) -> Reach | None:
@@ -111,6 +124,10 @@ class IndexAsPosition(TorchFunctionMode):
     def __init__(self, positions: Tensor) -> None:
         super().__init__()
         self._positions, self.used = positions, False
+
+    def around(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return call(*args, **kwargs)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -1,0 +1,1 @@
+"""The prefix tree, a model's pass over it, and the trials that find whether a model can make one."""

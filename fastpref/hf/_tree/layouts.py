@@ -1,0 +1,106 @@
+"""The two forms of a forward pass: a whole tree in one row, or some of its rows side by side."""
+
+import inspect
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastpref._engine.rows import upload
+from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._model.head import forward_name
+from fastpref.hf._model.overrides import Override, attention_overrides, class_of
+from fastpref.hf._tree.attention import Reach
+from fastpref.hf._tree.interface import IndexAsPosition, Interface
+from fastpref.hf._tree.mixers import WholeRows
+from fastpref.hf._tree.tree import PrefixTree, padded_places
+
+_ALPHA = "neftune_noise_alpha"
+
+
+class Findings(NamedTuple):
+    """How a model runs a tree, as a trial found. Modules go by their names, which keep no model alive."""
+
+    obstacle: str | None  # why it cannot, and runs in buckets
+    refusal: str | None = None  # why it cannot run in buckets either
+    configured: Collection[str] = ()  # one module for each of the model's configurations
+    mixers: Collection[str] = ()  # they mix tokens outside attention
+    counters: Collection[str] = ()  # they count their row's tokens
+    takes_counts: bool = False  # the states stay the same when the mask holds counts
+    reaches: dict[object, Reach | None] = {}  # see `Interface`  # noqa: RUF012
+
+
+class Layout(NamedTuple):
+    inputs: dict[str, Any]
+    overrides: list[Override]
+    interface: Interface | None = None
+
+
+def in_rows(handle: ModelHandle, tree: PrefixTree, rows: np.ndarray, *, width: int = 1) -> Layout:
+    """A bucket. `width` is that of the padded batch that it stands for."""
+    places, real = padded_places(tree, rows)
+    real = real if real.any() else ~real  # an empty bucket's pass must still be one that the model can run
+    ids, mask = upload(np.stack([tree.tokens[tree.nodes[places]], real]), handle.device)
+    return Layout({"input_ids": ids, "attention_mask": mask, "use_cache": False}, _embedding(handle, width, None))
+
+
+def on_tree(handle: ModelHandle, tree: PrefixTree, found: Findings, *, width: int = 1, counted: bool = False) -> Layout:
+    """With `counted`, the mask holds how many rows share each token. A router's auxiliary loss takes it as weights."""
+    # Without a mask, Transformers would take restarting positions for unrelated sequences.
+    mask = np.bincount(tree.nodes) if counted else np.ones_like(tree.tokens)
+    ids, positions, weights = upload(np.stack([tree.tokens, tree.positions, mask]), handle.device)[:, None]
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": weights, "use_cache": False}
+    if "cache_position" in parameters_of(class_of(handle.core)):  # Transformers 4 counts with it
+        inputs["cache_position"] = positions[0]
+    module, rows, interface = handle.core.get_submodule, WholeRows(tree), Interface(handle, tree, found.reaches)
+    overrides = attention_overrides([module(name).config for name in found.configured], interface)
+    overrides += [(module(name), "__call__", partial(rows, module(name))) for name in found.mixers]
+    overrides += [(module(name), "__call__", IndexAsPosition(positions[0]).around) for name in found.counters]
+    return Layout(inputs, overrides + _embedding(handle, width, rows), interface)
+
+
+@cache
+def parameters_of(cls: type[nn.Module]) -> frozenset[str]:
+    return frozenset(inspect.signature(cls.forward).parameters)
+
+
+def _embedding(handle: ModelHandle, width: int, rows: WholeRows | None) -> list[Override]:
+    """Hooks on the input embeddings would take a packed row for one long sequence.
+
+    Trainers add and remove them, and most only watch. So each pass looks, and if one acts it gets whole rows. NEFTune's
+    noise shrinks with a row's length, so it is added here instead, at the size that it has in the padded batch.
+    """
+    module = handle.core.get_input_embeddings()
+    alpha, forward, plain = vars(module).get(_ALPHA), getattr(module, forward_name(module)), list[Any]()
+    if not (module._forward_hooks or module._forward_pre_hooks) or not (alpha or rows):
+        return []
+
+    @torch.compiler.disable
+    def record(ids: Tensor) -> Tensor:
+        output: Tensor = forward(ids)
+        if output.is_inference():  # which has no version
+            with torch.inference_mode(False):
+                output = output.clone()
+        plain[:] = [(_stamp(ids), _stamp(output), output)]  # held, so that no other tensor gets its id
+        return output
+
+    def embed(call: Callable[..., Tensor], ids: Tensor) -> Tensor:
+        before, output = _stamp(ids), call(ids)
+        if rows is not None and not (plain and plain[0][:2] == (before, _stamp(output))):
+            output = rows(module, call, ids)
+        plain.clear()
+        if alpha and module._forward_hooks and module.training:
+            size = alpha / (width * output.shape[-1]) ** 0.5
+            return output + torch.empty_like(output).uniform_(-size, size)
+        return output
+
+    silenced = [(module, _ALPHA, 0.0)] if alpha else []
+    return [(module, "__call__", embed), (module, forward_name(module), record), *silenced]
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    """Equal for one tensor that nothing has written to. Comparing values would wait for the device."""
+    return id(tensor), 0 if tensor.is_inference() else tensor._version
