@@ -51,6 +51,9 @@ def test_tokens_and_sums_at_real_sizes(head, softcap):
         Work("gspo", *HEADS["1B"], 8192),
         Work("gather", *HEADS["1B"], 8192, ids=32),
         Work("replay", *HEADS["1B"], 8192, ids=64),
+        Work("kl", *HEADS["1B"], 8192),
+        Work("jsd-frozen", *HEADS["0.5B"], 8192),
+        Work("top", *HEADS["1B"], 8192, ids=128),
         Work("rlpr", *HEADS["0.5B"], 16_384),  # more than 2^31 logits
         Work("dpo", *HEADS["0.5B"], 16_384, workspace_mib=6000),  # and all of them kept
     ],
@@ -93,7 +96,7 @@ def test_flags_that_allow_16_bit_sums_change_nothing(request, backend, flag, dty
 
 
 @pytest.mark.parametrize("family", ["ampere", "99 KiB"])
-@pytest.mark.parametrize("schedule", ["frozen", "recomputed", "entropy"])
+@pytest.mark.parametrize("schedule", ["frozen", "recomputed", "entropy", "top", "kl"])
 def test_the_pointer_path_with_older_chips_tiles(monkeypatch, family, schedule):
     from fastpref.kernels import settings
 

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from fastpref._tools.bench.jobs import Job, Scores, Tokens, Unsupported, composed, dpo
-from fastpref._tools.bench.work import Batch, Work
+from fastpref._tools.bench.work import JOBS, Batch, Work
 
 
 def liger(work: Work, device: torch.device) -> dict[str, Job]:
     """Its per-token operator chooses a kernel itself. On an H100 that raises without `liger-kernel[cutedsl]`."""
+    if work.divergence:
+        return _liger_divergences(work)
     from liger_kernel.chunked_loss import LigerFusedLinearDPOLoss
     from liger_kernel.ops.fused_linear_scaled_cross_entropy import LigerFusedLinearScaledCrossEntropyFunction
     from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
@@ -29,6 +31,22 @@ def liger(work: Work, device: torch.device) -> dict[str, Job]:
     if work.job == "sft" and not work.statistics:
         ways["mean loss"] = mean_loss
     return ways
+
+
+def _liger_divergences(work: Work) -> dict[str, Job]:
+    """Both return only the mean over the scored tokens. At a `beta` of 1 they give the reverse KL."""
+    if not JOBS[work.job].gradients:
+        raise Unsupported("has no divergence for each token")
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+    from liger_kernel.transformers import LigerFusedLinearJSD
+
+    def job(loss: Any, batch: Batch) -> Tensor:
+        hidden, ref_hidden = batch.hidden.flatten(0, 1), batch.ref_hidden.flatten(0, 1)
+        return loss(hidden, batch.weight, ref_hidden, batch.ref_weight, batch.labels.flatten())
+
+    beta = 0.5 if work.divergence == "jsd" else 1.0
+    chunked = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=beta)
+    return {"Triton": partial(job, LigerFusedLinearJSD(jsd_beta=beta)), "compiled chunks": partial(job, chunked)}
 
 
 def liger_cute(work: Work, device: torch.device) -> dict[str, Job]:

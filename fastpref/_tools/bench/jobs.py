@@ -1,5 +1,6 @@
 """Each head job, through fastpref and through any other source of log-probs."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import fastpref
-from fastpref._tools.bench.work import IGNORED, Batch, Work
+from fastpref._tools.bench.work import IGNORED, JOBS, Batch, Work
 
 
 class Tokens(NamedTuple):
@@ -21,6 +22,10 @@ class Tokens(NamedTuple):
     entropy: bool = False
     ids: Tensor | None = None  # [N, K], to score in place of the labels
     support: Tensor | None = None  # [N, K], to normalise over
+    top: int = 0  # how many of the largest log-probs to give in place of the label's
+    ref_hidden: Tensor | None = None  # [N, H], for a divergence in place of the log-probs
+    ref_weight: Tensor | None = None
+    kind: str | None = None  # "reverse_kl", or "jsd" with β = 1/2
 
 
 class Answer(NamedTuple):
@@ -33,7 +38,7 @@ class Unsupported(Exception):
 
 
 Job = Callable[[Batch], Tensor]
-"""Gives the token log-probs for `score`, and the loss otherwise."""
+"""Gives the loss, or each token's values if there is no gradient."""
 
 Scores = tuple[Tensor, Tensor | None]
 """Log-probs, and the entropy if it was asked for."""
@@ -52,6 +57,15 @@ def fused(work: Work, backend: str = "auto") -> Job:
         if work.job == "reward":
             rewards = fastpref.last_token_rewards(batch.hidden, batch.weight, batch.labels != IGNORED)
             return fastpref.margin_ranking_loss(*rewards.chunk(2)).loss
+        if work.job == "top":
+            return fastpref.topk_logprobs(*batch[:2], work.ids, mask=batch.labels != IGNORED, **options).logprobs
+        if kind := work.divergence:
+            ref = fastpref.ReferenceHead(batch.ref_hidden, batch.ref_weight, softcap=work.softcap)
+            if not batch.leaves:
+                return fastpref.token_divergence(*inputs, ref, kind=kind, **options).divergence
+            return fastpref.linear_divergence_loss(
+                *inputs, ref, lambda t: loss(t.divergence), kind=kind, **options
+            ).loss
         if work.is_rlpr:
             return fastpref.linear_rlpr_loss(*inputs, batch.old_logprobs, batch.advantages, **options).loss
         if work.job in ("gspo", "sft"):
@@ -66,8 +80,8 @@ def fused(work: Work, backend: str = "auto") -> Job:
             fastpref.token_stats(*inputs, **own)[0] if work.statistics else fastpref.token_logprobs(*inputs, **own)
         )
         if work.is_dpo:
-            ref = fastpref.sequence_logprobs(batch.ref_hidden, batch.ref_weight, batch.labels, **options)
-            return dpo(logprobs.sum(1), ref)
+            ref_logps = fastpref.sequence_logprobs(batch.ref_hidden, batch.ref_weight, batch.labels, **options)
+            return dpo(logprobs.sum(1), ref_logps)
         return loss(logprobs)
 
     return job
@@ -87,8 +101,14 @@ def composed(work: Work, scorer: Callable[[Tokens], Scores]) -> Job:
             return values.flatten(0, 1) if index is None else values.flatten(0, 1)[index]
 
         def score(hidden: Tensor, weight: Tensor, entropy: bool) -> list[Tensor]:
-            ids = {"ids" if work.job == "gather" else "support": scored(batch.ids)} if work.ids else {}
-            tokens = Tokens(scored(hidden), weight, scored(batch.labels), entropy, **ids)
+            tokens = Tokens(scored(hidden), weight, scored(batch.labels), entropy, kind=work.divergence)
+            if work.divergence:
+                tokens = tokens._replace(ref_hidden=scored(batch.ref_hidden), ref_weight=batch.ref_weight)
+            elif work.job == "top":
+                tokens = tokens._replace(top=work.ids)
+            elif work.ids:
+                ids = scored(batch.ids)
+                tokens = tokens._replace(ids=ids) if work.job == "gather" else tokens._replace(support=ids)
             found = [values for values in scorer(tokens) if values is not None]
             if index is not None:
                 found = [values.new_zeros(size, *values.shape[1:]).index_copy(0, index, values) for values in found]
@@ -104,10 +124,20 @@ def composed(work: Work, scorer: Callable[[Tokens], Scores]) -> Job:
 
 def full_logits(softcap: float | None, tokens: Tokens) -> Scores:
     """The scorer of plain PyTorch."""
-    logits = tokens.hidden @ tokens.weight.T
-    if softcap:
-        logits = softcap * (logits / softcap).tanh()
-    log_p = logits.log_softmax(-1, dtype=torch.float32)
+
+    def log_softmax(hidden: Tensor, weight: Tensor) -> Tensor:
+        logits = hidden @ weight.T
+        return (softcap * (logits / softcap).tanh() if softcap else logits).log_softmax(-1, dtype=torch.float32)
+
+    log_p = log_softmax(tokens.hidden, tokens.weight)
+    if tokens.top:
+        return log_p.topk(tokens.top).values, None
+    if tokens.ref_hidden is not None and tokens.ref_weight is not None:
+        log_q = log_softmax(tokens.ref_hidden, tokens.ref_weight)
+        if tokens.kind == "reverse_kl":
+            return (log_p.exp() * (log_p - log_q)).sum(1), None
+        log_m = torch.logaddexp(log_p, log_q) - math.log(2)
+        return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(1) / 2, None
     logprobs = log_p.gather(1, tokens.labels[:, None])[:, 0] if tokens.ids is None else log_p.gather(1, tokens.ids)
     if tokens.support is not None:
         logprobs = logprobs - log_p.gather(1, tokens.support).logsumexp(1)
@@ -118,8 +148,8 @@ def truth(work: Work, batch: Batch) -> Answer:
     """The answer from full float32 logits, a block of tokens at a time."""
 
     def block(tokens: Tokens, rows: slice) -> Scores:
-        own = [x[rows] if isinstance(x, Tensor) and x is not tokens.weight else x for x in tokens]
-        return full_logits(work.softcap, Tokens._make(own))
+        own = Tokens._make(x[rows] if isinstance(x, Tensor) else x for x in tokens)
+        return full_logits(work.softcap, own._replace(weight=tokens.weight, ref_weight=tokens.ref_weight))
 
     def scorer(tokens: Tokens) -> Scores:
         blocks = [slice(first, first + 512) for first in range(0, len(tokens.labels), 512)]
@@ -136,8 +166,10 @@ def dpo(policy: Tensor, ref: Tensor) -> Tensor:
 
 def _loss(work: Work, batch: Batch, logprobs: Tensor, entropy: Tensor | None = None) -> Tensor:
     """The job's value from the policy's scores, which are 0 at ignored positions."""
-    if work.job == "score":
+    if not JOBS[work.job].gradients:
         return logprobs
+    if work.divergence:
+        return logprobs.sum() / work.tokens
     if work.is_rlpr:
         mask = batch.labels != IGNORED
         return fastpref.rlpr_loss(logprobs, batch.old_logprobs, batch.advantages, mask, entropy=entropy).loss

@@ -43,7 +43,7 @@ def _scorers(work: Work, whole: Callable[..., Scores]) -> dict[str, Callable[...
 
 def _cross_entropy(softcap: float | None, tokens: Tokens) -> Scores:
     """`full_logits`, in the form that compiles best where it applies."""
-    if softcap or tokens.entropy or tokens.ids is not None or tokens.support is not None:
+    if softcap or tokens.entropy or tokens.ids is not None or tokens.support is not None or tokens.top or tokens.kind:
         return full_logits(softcap, tokens)
     logits = (tokens.hidden @ tokens.weight.T).float()
     return -torch.nn.functional.cross_entropy(logits, tokens.labels, reduction="none"), None
@@ -58,6 +58,8 @@ def _gathered_rows(softcap: float | None, tokens: Tokens) -> Scores:
 
 
 def _trl(work: Work, device: torch.device) -> dict[str, Job]:
+    if work.divergence:
+        return {"": composed(work, partial(_trl_divergence, work.softcap))}
     from trl.kernels import ChunkedLogProbFunction
 
     def scorer(chunk: int, tokens: Tokens) -> Scores:
@@ -69,6 +71,14 @@ def _trl(work: Work, device: torch.device) -> dict[str, Job]:
     sizes = (32_768, 65_536) if device.type == "cuda" else (512, 2048, 32_768)  # its trainers use 32,768
     chunks = sorted({min(size, work.vocab_size) for size in sizes})
     return {f"chunks of {chunk}": composed(work, partial(scorer, chunk)) for chunk in chunks}
+
+
+def _trl_divergence(softcap: float | None, tokens: Tokens) -> Scores:
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    heads = tokens.hidden, tokens.weight, None, tokens.ref_hidden, tokens.ref_weight, None
+    beta = 0.5 if tokens.kind == "jsd" else 1.0
+    return ChunkedDivergenceFunction.apply(*heads, beta, 1.0, 1.0, softcap, 1.0, softcap)[0], None
 
 
 def _torch_linear_cross_entropy(work: Work, device: torch.device) -> dict[str, Job]:
@@ -97,8 +107,8 @@ def _offering(ways: Contender, *offers: str, cpu: bool = False) -> Contender:
 PEERS: dict[str, Contender] = {
     "plain": _plain,
     "compile": _compiled,
-    "trl": _offering(_trl, "softcap", "entropy", "ids", "support", cpu=True),
-    "liger": _offering(gpu_peers.liger, "entropy", "ids"),
+    "trl": _offering(_trl, "softcap", "entropy", "ids", "support", "divergence", cpu=True),
+    "liger": _offering(gpu_peers.liger, "entropy", "ids", "divergence"),
     "liger-cute": _offering(gpu_peers.liger_cute, "entropy"),
     "quack": _offering(gpu_peers.quack),
     "cce": _offering(gpu_peers.cut_cross_entropy, "softcap"),

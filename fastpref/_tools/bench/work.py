@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastpref import reference
+from fastpref._common.types import DivergenceKind
 
 
 class JobKind(NamedTuple):
@@ -15,6 +16,7 @@ class JobKind(NamedTuple):
     matmuls: int  # the fewest that a method with full logits needs
     gradients: int  # none; the hidden states'; or also the weight's
     ids: int = 0  # for each token, by default
+    divergence: DivergenceKind | None = None
 
 
 HEADS = {  # H and V
@@ -35,6 +37,12 @@ JOBS = {
     "label": JobKind("a weighted sum of token_logprobs, and both gradients", 3, 2),
     "gather": JobKind("the same of the top 32 ids a token, as in distillation", 3, 2, ids=32),
     "replay": JobKind("the same of the label, normalised over the top 64 ids", 3, 2, ids=64),
+    "top": JobKind("the 32 likeliest ids and their log-probs", 1, 0, ids=32),
+    "kl-score": JobKind("each token's exact KL from a reference, without a gradient", 2, 0, divergence="reverse_kl"),
+    "kl-frozen": JobKind("its mean, and the hidden gradient", 3, 1, divergence="reverse_kl"),
+    "kl": JobKind("the same, and the weight gradient", 4, 2, divergence="reverse_kl"),
+    "jsd-frozen": JobKind("the mean JSD, and the hidden gradient", 3, 1, divergence="jsd"),
+    "jsd": JobKind("the same, and the weight gradient", 4, 2, divergence="jsd"),
     "reward": JobKind("the scalar head and the margin loss, and both gradients", 1, 2),
 }
 IGNORED = -100
@@ -54,7 +62,7 @@ class Work:
     statistics: bool = False
     softcap: float | None = None
     workspace_mib: float = 640
-    ids: int = 0  # for each token, in the gather and replay jobs
+    ids: int = 0  # for each token, in the gather, replay and top jobs
 
     @property
     def is_dpo(self) -> bool:
@@ -65,10 +73,16 @@ class Work:
         return self.job in ("rlpr", "rlpr-frozen")
 
     @property
+    def divergence(self) -> DivergenceKind | None:
+        return JOBS[self.job].divergence
+
+    @property
     def needs(self) -> list[str]:
         """What a contender must offer beyond a label's log-prob."""
         needs = {
             "reward head": self.job == "reward",
+            "divergence": self.divergence,
+            "top k": self.job == "top",
             "softcap": self.softcap,
             "entropy": self.statistics or self.is_rlpr,
             "ids": self.job == "gather",
@@ -135,7 +149,10 @@ class Batch(NamedTuple):
 
 
 def make_batch(work: Work, device: torch.device) -> Batch:
-    """Labels are sampled from the model, and the reference is near the policy, as in training."""
+    """Labels are sampled from the model, and the reference is near the policy, as in training.
+
+    In a divergence it is as far as a teacher, at a KL of about 0.3. Much nearer, bfloat16 logits fail the check.
+    """
     generator = torch.Generator(device).manual_seed(0)
     dtype, shape = getattr(torch, work.dtype), (work.rows, work.length)
     seeded: dict[str, Any] = {"generator": generator, "device": device}
@@ -152,7 +169,7 @@ def make_batch(work: Work, device: torch.device) -> Batch:
     for out, parts in zip((labels, old_logprobs, ids, teacher), zip(*samples, strict=True), strict=True):
         out[scored] = torch.cat(parts)
 
-    ref_hidden = hidden + 0.02 * torch.randn(hidden.shape, dtype=dtype, **seeded)
+    ref_hidden = hidden + (0.3 if work.divergence else 0.02) * torch.randn(hidden.shape, dtype=dtype, **seeded)
     advantages = torch.randn(work.rows, **seeded)
     batch = Batch(hidden, weight, labels, ref_hidden, weight.clone(), old_logprobs, advantages, ids, teacher)
     hidden.requires_grad_(JOBS[work.job].gradients > 0)

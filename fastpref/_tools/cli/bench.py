@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     head.add_argument("--scored", type=float, metavar="SHARE", help="pad, so that this share of positions is scored")
     head.add_argument("--statistics", action="store_true", default=None, help="also compute the entropy, for logging")
     head.add_argument("--softcap", type=float, help="cap the logits, as Gemma 2 does with 30")
-    head.add_argument("--ids", nargs="+", type=count, metavar="K", help="a token, for gather and replay")
+    head.add_argument("--ids", nargs="+", type=count, metavar="K", help="a token, for gather, replay and top")
     workspace = head.add_mutually_exclusive_group()
     workspace.add_argument("--workspace-mib", type=float, metavar="MIB", help="fastpref's (default: 640)")
     workspace.add_argument("--workspace-share", type=float, metavar="SHARE", help="the same, as a share of the logits")
@@ -131,8 +131,8 @@ def _head_cases(args: argparse.Namespace, jobs: list[str]) -> list[Case]:
     check_number("--workspace-share", 1 if args.workspace_share is None else args.workspace_share, above=0)
     if args.ids and not any(JOBS[job].ids for job in jobs):
         raise ValueError(f"--ids does not apply to {', '.join(jobs)}")
-    if args.statistics and "gather" in jobs:
-        raise ValueError("--statistics does not apply to gather")
+    if args.statistics and (others := [job for job in jobs if job in ("gather", "top") or JOBS[job].divergence]):
+        raise ValueError(f"--statistics does not apply to {others[0]}")
     contenders, dtypes = _contenders(args), args.dtype or (["bfloat16"] if on_gpu else ["bfloat16", "float32"])
     cases: list[Case] = []
     for head, dtype, job in product(args.head or ["1B" if on_gpu else "135M"], dtypes, jobs):
