@@ -13,12 +13,15 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from fastpref._engine.backends.triton_backend import LAYOUT
+from fastpref._engine.divergence_state import empty_sums
 from fastpref._engine.head import padded
+from fastpref._engine.two_head_store import as_store, planes, store_bytes
 from fastpref._tools.bench.measure import interleaved
 from fastpref._tools.bench.work import HEADS
 from fastpref.kernels.label_logits import start_state
-from fastpref.kernels.operands import Operands
+from fastpref.kernels.operands import Operands, Store
 from fastpref.kernels.scan import scan
+from fastpref.kernels.scan_both import scan_both
 from fastpref.kernels.settings import Tile, Tiles, chip_of
 
 NARROW = [
@@ -30,6 +33,11 @@ NARROW = [
     Tile(128, 128, 32, 8, 4),
 ]
 IN_HALVES = [Tile(128, 256, 64, 8, stages, parts=2) for stages in (3, 4)]
+BOTH = [Tile(128, 128, 64, 8, stages) for stages in (3, 4, 5)] + [
+    Tile(128, 128, 32, 8, 4),
+    Tile(128, 64, 64, 8, 4),
+    Tile(128, 64, 64, 4, 3),
+]
 FLOAT32 = [Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3)]
 
 
@@ -48,8 +56,14 @@ def time_tiles(
         None: partial(torch.mm, hidden, weight.T, out=out[:, :vocab_size])
     }
     narrow = NARROW if chip_of(device).family == "blackwell" else NARROW + IN_HALVES  # see the note in the table
-    for tile in FLOAT32 if kind == "small" else narrow:
-        call = partial(scan, operands, state, LAYOUT, None if kind == "summing" else out, tile, stats=False)
+    run: Callable[..., object] = partial(scan, operands, state, LAYOUT, None if kind == "summing" else out, stats=False)
+    if kind == "both":
+        buffer = out.new_empty(store_bytes(tokens, vocab_size, dtype), dtype=torch.uint8)
+        store = Store(*planes(as_store(buffer, tokens, vocab_size, dtype), dtype, "reverse_kl"))
+        ref = operands._replace(hidden=hidden.clone(), weight=weight.clone())
+        run = partial(scan_both, operands, ref, empty_sums(state), store, kind="reverse_kl")
+    for tile in {"small": FLOAT32, "both": BOTH}.get(kind, narrow):
+        call = partial(run, tile)
         try:
             call()
         except OutOfResources:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, store_tile, tile_for, tiling
+from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, store_tile, tile_for, tiling_with_output
 from fastpref.kernels.numerics import LOG2E, at_least_masked
 from fastpref.kernels.operands import Operands, StateLayout
 
@@ -74,5 +74,5 @@ def logit_grads(
 
     A softcap multiplies both by 1 − raw². The padding columns of `out` receive arbitrary values.
     """
-    grid, shared = tiling(operands, out, tile_for(operands, storing=True))
+    grid, shared = tiling_with_output(operands, out, tile_for(operands, storing=True))
     _logit_grads[grid](**shared, state=state, terms=terms, STATE=layout, ENTROPY=entropy)

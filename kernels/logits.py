@@ -1,6 +1,6 @@
-"""One tile of raw logits, in registers: the matmul that the forward and backward kernels share.
+"""One tile of raw logits, in registers: the matmul that the scans and the backward kernel share.
 
-Both kernels are persistent. One program a multiprocessor walks the tiles in a flattened loop, so the loads of its next
+Those kernels are persistent. One program a multiprocessor walks the tiles in a flattened loop, so the loads of its next
 tile are in flight while it finishes the last. With a bias the loop is not flattened, because Triton would then stop
 loading ahead altogether. Operands arrive by TMA where the chip has it and they are aligned to 16 bytes, and through
 pointers otherwise.
@@ -103,16 +103,37 @@ def store_tile(
 
 def tile_for(operands: Operands, *, storing: bool, stats: bool = False) -> Tile:
     tiles = TABLE[chip_of(operands.hidden.device).family]
-    # Unaligned operands are loaded an element at a time, and a large tile's addresses would not fit in registers.
-    if operands.hidden.element_size() == 4 or not (is_aligned(operands.hidden) and is_aligned(operands.weight)):
+    if _needs_small_tiles(operands):
         return tiles.small
     if operands.tanh_scale is not None:
         return tiles.softcap
     return tiles.storing if storing or stats else tiles.summing
 
 
-def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[int], dict[str, Any]]:
-    """The grid and the arguments that both kernels take."""
+def tile_for_both(policy: Operands, ref: Operands) -> Tile:
+    tiles = TABLE[chip_of(policy.hidden.device).family]
+    if _needs_small_tiles(policy) or _needs_small_tiles(ref):
+        return tiles.small
+    has_softcap = policy.tanh_scale is not None or ref.tanh_scale is not None  # whose tanh needs more registers
+    return tiles.both._replace(block_n=64) if has_softcap else tiles.both
+
+
+def _needs_small_tiles(operands: Operands) -> bool:
+    """Unaligned operands are loaded an element at a time, and a large tile's addresses would not fit in registers."""
+    return operands.hidden.element_size() == 4 or not (is_aligned(operands.hidden) and is_aligned(operands.weight))
+
+
+def tiling_with_output(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[int], dict[str, Any]]:
+    """`tiling`, and the arguments of `store_tile`."""
+    grid, shared = tiling(operands, tile)
+    target = (
+        TensorDescriptor.from_tensor(out, [tile.block_m, tile.part_n]) if out is not None and shared["TMA"] else out
+    )
+    return grid, shared | {"out": target, "out_stride": 0 if out is None else out.stride(0), "PARTS": tile.parts}
+
+
+def tiling(operands: Operands, tile: Tile) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid and the arguments that every kernel over tiles takes."""
     hidden, weight = operands.hidden, operands.weight
     chip, n, (vocab_size, hidden_size) = chip_of(hidden.device), hidden.shape[0], weight.shape
     tma = chip.has_tma and is_aligned(hidden) and is_aligned(weight)
@@ -125,7 +146,6 @@ def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[in
         "hidden": tiled(hidden, tile.block_m, tile.block_k),
         "weight": tiled(weight, tile.block_n, tile.block_k),
         "bias": operands.bias,
-        "out": None if out is None else tiled(out, tile.block_m, tile.part_n),
         "labels": operands.labels,
         "n": n,
         "vocab_size": vocab_size,
@@ -133,13 +153,11 @@ def tiling(operands: Operands, out: Tensor | None, tile: Tile) -> tuple[tuple[in
         "hidden_size": hidden_size,
         "stride_v": weight.stride(0),
         "stride_h": weight.stride(1),
-        "out_stride": 0 if out is None else out.stride(0),
         "out_scale": operands.out_scale,
         "tanh_scale": operands.tanh_scale,
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
         "BLOCK_K": tile.block_k,
-        "PARTS": tile.parts,
         "GROUP": tile.group,
         "TMA": tma,
         "PRECISION": chip.precision,

@@ -10,6 +10,8 @@ _LN2 = tl.constexpr(0.6931471805599453)
 LOG2E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(-1e30)
 """The raw logit of a column that does not count. It is finite, so that e · raw is 0 and not NaN."""
+NEAR = tl.constexpr(1 / 8)
+"""Within this of 0, a series takes the place of a difference that would cancel."""
 
 
 @triton.jit
@@ -32,13 +34,13 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """A rational minimax fit, within 1.3e-8 before rounding. The tanh instruction's 5e-4 is 0.015 in a logit."""
-    x = tl.clamp(x, -8.5, 8.5, propagate_nan=tl.PropagateNan.ALL)
+    x = tl.clamp(x, -10.0, 10.0, propagate_nan=tl.PropagateNan.ALL)
     s = x * x
     numerator = (((1.43330313e-08 * s + 2.12993896e-05) * s + 0.00353707888) * s + 0.134158597) * s + 1.0
     denominator = (((8.17189115e-07 * s + 0.000335377291) * s + 0.0260344923) * s + 0.46749186) * s + 1.0
     root = tl.rsqrt(denominator)  # one instruction; a division needs five, as it guards its range
-    # An fma, because the compiler would merge a plain product into each later use and keep both factors in registers.
-    return tl.fma(x * numerator * root, root, 0.0)
+    # The fit passes 1 near x = 9, so a saturated logit is exactly ±1 and has no gradient.
+    return tl.clamp(x * numerator * root * root, -1.0, 1.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -62,6 +64,18 @@ def log1p(x: tl.tensor) -> tl.tensor:
     """log(1 + x) for finite x. The quotient undoes the rounding of 1 + x, so a tiny x keeps its digits."""
     rounded = 1.0 + x
     return tl.where(rounded == 1.0, x, tl.log(rounded) * (x / (rounded - 1.0)))
+
+
+@triton.jit
+def expm1_near_0(x: tl.tensor) -> tl.tensor:
+    """exp(x) − 1, to a relative 2e-6 for |x| < NEAR."""
+    return x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24)))
+
+
+@triton.jit
+def exp_difference(exp_x: tl.tensor, exp_y: tl.tensor, gap: tl.tensor) -> tl.tensor:
+    """exp(x) − exp(y), to the precision of their `gap`, x − y."""
+    return tl.where(tl.abs(gap) < NEAR, exp_y * expm1_near_0(gap), exp_x - exp_y)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""What the launchers are given: tensors and scalars, in two named tuples.
+"""What the launchers are given: tensors and scalars, in named tuples.
 
 Notation, for all the kernels:
 
@@ -10,9 +10,13 @@ Notation, for all the kernels:
     state       [n, STATE.size] float32: each token's online softmax, from which its log-sum-exp follows
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import triton.language as tl
 from torch import Tensor
+
+STEP = tl.constexpr(256)  # the columns in one step of a `Store`
+ANCHORED = tl.constexpr(64)  # the columns that share a pair of its anchors
 
 
 class Operands(NamedTuple):
@@ -40,3 +44,22 @@ class StateLayout(NamedTuple):
     moment: int
     squares: int
     raw_sum: int
+
+
+class Store(NamedTuple):
+    """What the scan of two heads keeps of each element. All three are views of one buffer, with a row for each token.
+
+    x and y are the policy's and the reference's logits, less their two anchors.
+    """
+
+    levels: Tensor  # [steps, n, STEP]: max(x, y), or x for the reverse KL
+    gaps: Tensor  # [steps, n, STEP]: x − y
+    anchors: Tensor  # [steps, n, 2 · STEP // ANCHORED] float32
+
+    @staticmethod
+    def arguments(store: "Store | None") -> dict[str, Any]:
+        """A row's size is a constant, so that the compiler knows each row to be aligned."""
+        if store is None:
+            return dict.fromkeys(Store._fields) | {"step_rows": 0, "ROW": 0, "ANCHOR_ROW": 0}
+        step, row, _ = store.levels.stride()
+        return store._asdict() | {"step_rows": step // row, "ROW": row, "ANCHOR_ROW": store.anchors.stride(1)}

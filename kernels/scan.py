@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, store_tile, tiling
+from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, store_tile, tiling_with_output
 from fastpref.kernels.numerics import LOG2E, MASKED, shift_for
 from fastpref.kernels.operands import Operands, StateLayout
 from fastpref.kernels.settings import Tile
+from fastpref.kernels.top import Offers, offer
 
 
-@triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=["labels"])
+@triton.jit(do_not_specialize=[*VARYING, "room", "k"], do_not_specialize_on_alignment=["labels"])
 def _scan(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -24,6 +25,7 @@ def _scan(
     labels: tl.tensor,
     state: tl.tensor,
     partials: tl.tensor,
+    offers: Offers,
     n: tl.tensor,
     vocab_size: tl.tensor,
     start: tl.tensor,
@@ -31,6 +33,8 @@ def _scan(
     stride_v: tl.tensor,
     stride_h: tl.tensor,
     out_stride: tl.tensor,
+    room: tl.tensor,
+    k: tl.tensor,
     out_scale: tl.tensor,
     tanh_scale: tl.tensor,
     STATE: tl.constexpr,
@@ -46,7 +50,8 @@ def _scan(
 ) -> None:
     row_tiles, column_tiles = tl.cdiv(n, BLOCK_M), tl.cdiv(vocab_size, BLOCK_N)
     plane = column_tiles * PARTS * n
-    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=bias is None):
+    flatten: tl.constexpr = bias is None and offers is None
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=flatten):
         i, j = locate(tile, row_tiles, column_tiles, GROUP)
         row = i * BLOCK_M
         product = product_tile(
@@ -86,6 +91,8 @@ def _scan(
                 if tanh_scale is not None:
                     exp_logits -= exp_logits * raw * raw
                 store_tile(out, exp_logits, row, column, n, out_stride, TMA)
+            if offers is not None:
+                offer(raw, rows, live, start + column, offers, room, k)
 
 
 def partials_shape(vocab_size: int, n: int, tile: Tile, *, stats: bool) -> tuple[int, int, int]:
@@ -94,12 +101,24 @@ def partials_shape(vocab_size: int, n: int, tile: Tile, *, stats: bool) -> tuple
 
 
 def scan(
-    operands: Operands, state: Tensor, layout: StateLayout, out: Tensor | None, tile: Tile, *, stats: bool
+    operands: Operands,
+    state: Tensor,
+    layout: StateLayout,
+    out: Tensor | None,
+    tile: Tile,
+    *,
+    stats: bool,
+    offers: Offers | None = None,
+    k: int = 0,
 ) -> Tensor:
-    """The partial sums of each tile. With `out`, e is stored there against each tile's own shift."""
+    """The partial sums of each tile. With `out`, e is stored there against each tile's own shift.
+
+    With `offers` and no statistics, each tile appends its candidates for the `k` largest raw logits.
+    """
     vocab_size = operands.weight.shape[0]
     partials = state.new_empty(partials_shape(vocab_size, state.shape[0], tile, stats=stats))
-    grid, shared = tiling(operands, out, tile)
+    grid, shared = tiling_with_output(operands, out, tile)
     ragged = vocab_size % tile.block_n != 0
+    shared |= {"offers": offers, "room": 0 if offers is None else offers.logits.shape[1], "k": k}
     _scan[grid](**shared, state=state, partials=partials, STATE=layout, STATS=stats, RAGGED=ragged)
     return partials

@@ -31,6 +31,7 @@ class Tiles(NamedTuple):
     summing: Tile  # only the log-sum-exp
     storing: Tile  # staging the output leaves less shared memory for the pipeline; also used with statistics
     softcap: Tile  # keeps each raw logit beside its exponential, and so needs the most registers
+    both: Tile  # for two heads, whose products are in registers together; at least 64 columns, as `small` is
     small: Tile  # for float32, and for operands that are not aligned
 
 
@@ -39,36 +40,42 @@ TABLE = {
         summing=Tile(128, 256, 64, warps=8, stages=4),
         storing=Tile(128, 256, 64, warps=8, stages=3),
         softcap=Tile(128, 256, 64, warps=8, stages=3, parts=2),
+        both=Tile(128, 128, 64, warps=8, stages=4),
         small=Tile(128, 64, 32, warps=8, stages=3),
     ),
     "blackwell": Tiles(  # Triton 3.9 fails to compile parts=2 with a bias for this chip
         summing=Tile(128, 256, 64, warps=8, stages=3),
         storing=Tile(128, 128, 64, warps=8, stages=4),
         softcap=Tile(128, 128, 64, warps=8, stages=4),
+        both=Tile(128, 64, 64, warps=8, stages=4),
         small=Tile(128, 64, 32, warps=8, stages=3),
     ),
     "ampere": Tiles(
         summing=Tile(128, 256, 64, warps=8, stages=3),
         storing=Tile(128, 128, 64, warps=8, stages=3),
         softcap=Tile(128, 128, 64, warps=8, stages=3),
+        both=Tile(128, 128, 64, warps=8, stages=3),
         small=Tile(128, 64, 32, warps=8, stages=3),
     ),
     "99 KiB": Tiles(
         summing=Tile(128, 128, 64, warps=8, stages=3),
         storing=Tile(128, 128, 32, warps=8, stages=4),
         softcap=Tile(128, 128, 32, warps=8, stages=4),
+        both=Tile(128, 128, 32, warps=8, stages=4),
         small=Tile(64, 64, 32, warps=4, stages=3),
     ),
     "amd": Tiles(
         summing=Tile(128, 128, 64, warps=8, stages=2),
         storing=Tile(128, 128, 32, warps=8, stages=2),
         softcap=Tile(128, 128, 32, warps=8, stages=2),
+        both=Tile(128, 128, 32, warps=8, stages=2),
         small=Tile(64, 64, 32, warps=4, stages=2),
     ),
     "interpreter": Tiles(
         summing=Tile(32, 256, 32, warps=1, stages=1, group=2),
         storing=Tile(32, 128, 32, warps=1, stages=1, group=2),
         softcap=Tile(32, 256, 32, warps=1, stages=1, group=2, parts=2),
+        both=Tile(32, 128, 32, warps=1, stages=1, group=2),
         small=Tile(32, 128, 32, warps=1, stages=1, group=2),
     ),
 }

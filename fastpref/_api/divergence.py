@@ -10,10 +10,14 @@ from fastpref._api.inputs import prepare_both
 from fastpref._api.options import HeadOptions
 from fastpref._api.scores import checked_loss, locate, locate_units
 from fastpref._autograd import run
+from fastpref._autograd.guesses import is_linear
 from fastpref._autograd.inputs import Inputs
-from fastpref._autograd.schedule import choose
+from fastpref._autograd.schedule import Units, choose
 from fastpref._autograd.single_pass import single_pass
 from fastpref._common.types import DivergenceKind, DivergenceLossOutput, ReferenceHead, TokenDivergence
+from fastpref._engine.matmuls import wide
+
+_BY_TOKEN = Units(lambda positions: positions)
 
 
 def token_divergence(
@@ -79,7 +83,7 @@ def linear_divergence_loss(
             it must not update any state or communicate with other ranks.
         kind: as in `token_divergence`.
         beta: as in `token_divergence`.
-        units: as in `linear_loss`.
+        units: as in `linear_loss`. A weighted sum of the values, as in distillation, is recognised and needs none.
         options: the head options, as in `token_divergence`.
 
     Returns:
@@ -112,6 +116,9 @@ def divergence_loss_of(
         return torch.compiler.disable(divergence_loss_of)(inputs, loss_fn, units=units)
     evaluate, (inputs, hint) = checked_loss(loss_fn, _named), locate_units(inputs, units)
     plan, zero = choose(inputs, entropy_grad=False, units=hint), None
+    if units is None and (finer := choose(inputs, entropy_grad=False, units=_BY_TOKEN)).schedule == "single_pass":
+        blank = inputs.hidden.new_zeros((4, len(inputs.labels)), dtype=wide(inputs.hidden.dtype)).unbind()
+        plan = finer if is_linear(evaluate, blank, inputs.shape) else plan
     if plan.schedule == "single_pass":
         flat, zero = single_pass(inputs, plan.groups, evaluate, check=True)
     else:

@@ -39,29 +39,47 @@ class Guesses:
 
     def _probe(self) -> list[Tensor | None] | None:
         """The gradient with other stand-ins for the later tokens. It finds most coupling before a matmul is wasted."""
-        later = self._order[self._done :]
-        stand_ins = (later % 7 + 1).to(self._values[0].dtype) / 8
-        signed = zip(self._values, (-stand_ins, stand_ins, stand_ins, -stand_ins), strict=False)
-        return self._gradient([values.index_copy(0, later, stand_in) for values, stand_in in signed])
+        return self._gradient(_with_stand_ins(self._values, self._order[self._done :]))
 
     def _agrees(self, gradient: list[Tensor | None] | None) -> bool:
         """Whether `gradient` bears out every guess so far."""
         if gradient is None:
             return False
         index = self._order[: self._done]
-        pairs = [[None if x is None else x[index] for x in pair] for pair in zip(gradient, self.made, strict=True)]
-        left = [residual(grad, guess, 1.0) for grad, guess in pairs]
-        return not any(each is not None and each.any() for each in left)
+        return _same(*([None if x is None else x[index] for x in each] for each in (gradient, self.made)))
 
     def _gradient(self, values: Sequence[Tensor]) -> list[Tensor | None] | None:
-        # The hooks hide this short-lived graph from those of activation checkpointing.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            leaves = [each.detach().requires_grad_(i < _MOST) for i, each in enumerate(values)]
-            try:
-                loss = self._loss_fn(*(leaf.view(self._shape) for leaf in leaves))
-                return [*torch.autograd.grad(loss, leaves[:_MOST], allow_unused=True), None, None][:_MOST]
-            except Exception:  # it may refuse the stand-ins; any other error recurs when the caller evaluates it
-                return None
+        return _gradient(self._loss_fn, values, self._shape)
+
+
+def is_linear(loss_fn: Callable[..., Tensor], blank: Sequence[Tensor], shape: torch.Size) -> bool:
+    """Whether a loss has the same gradient at two sets of stand-ins, as a weighted sum has. Waits for the device."""
+    everywhere = torch.arange(shape.numel(), device=blank[0].device)
+    first, second = (_gradient(loss_fn, each, shape) for each in (blank, _with_stand_ins(blank, everywhere)))
+    return first is not None and second is not None and _same(first, second)
+
+
+def _with_stand_ins(values: Sequence[Tensor], index: Tensor) -> list[Tensor]:
+    stand_ins = (index % 7 + 1).to(values[0].dtype) / 8
+    return [each.index_copy(0, index, stand_ins * factor) for each, factor in zip(values, (-1, 1, 1, -2), strict=False)]
+
+
+def _same(gradient: Sequence[Tensor | None], guesses: Sequence[Tensor | None]) -> bool:
+    left = [residual(grad, guess, 1.0) for grad, guess in zip(gradient, guesses, strict=True)]
+    return not any(each is not None and each.any() for each in left)
+
+
+def _gradient(
+    loss_fn: Callable[..., Tensor], values: Sequence[Tensor], shape: torch.Size
+) -> list[Tensor | None] | None:
+    # The hooks hide this short-lived graph from those of activation checkpointing.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        leaves = [each.detach().requires_grad_(i < _MOST) for i, each in enumerate(values)]
+        try:
+            loss = loss_fn(*(leaf.view(shape) for leaf in leaves))
+            return [*torch.autograd.grad(loss, leaves[:_MOST], allow_unused=True), None, None][:_MOST]
+        except Exception:  # it may refuse the stand-ins; any other error recurs when the caller evaluates it
+            return None
 
 
 def residual(grad: Tensor | None, guess: Tensor | None, scale: Tensor | float | None) -> Tensor | None:

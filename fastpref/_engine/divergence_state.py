@@ -136,10 +136,11 @@ def mixture_terms(log_p: Tensor, log_q: Tensor, gap: Tensor, beta: float) -> tup
     All come from the larger probability and δ, so that what cancels between p and q cancels exactly.
     """
     larger, lag = torch.maximum(log_p, log_q).exp_(), gap.abs().neg_()
-    share = torch.where(gap > 0, gap.new_full((), beta), 1 - beta)  # of the smaller one
-    shortfall, ratio = lag.expm1().mul_(share), lag.exp()
-    log_mixture = shortfall.log1p()  # log(m / larger)
-    value = (share * ratio).mul_(lag).addcmul_(shortfall.add_(1), log_mixture, value=-1).mul_(larger)
+    weights = gap.new_full((), beta), gap.new_full((), 1 - beta)
+    share, ratio = torch.where(gap > 0, *weights), lag.exp()  # the smaller one's in m, and it over the larger
+    shortfall, mixture = lag.expm1().mul_(share), torch.where(gap > 0, *weights[::-1]).addcmul_(share, ratio)
+    log_mixture = torch.where(shortfall > -0.5, shortfall.log1p(), mixture.log())  # log(m / larger)
+    value = share.mul_(ratio).mul_(lag).addcmul_(mixture, log_mixture, value=-1).mul_(larger)
     p = ratio.masked_fill_(gap > 0, 1).mul_(larger)
     return value, gap.clamp(max=0).sub_(log_mixture).mul_(p), p
 

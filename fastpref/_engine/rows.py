@@ -18,6 +18,10 @@ class Rows(NamedTuple):
     def n(self) -> int:
         return self.hidden.shape[0]
 
+    def of_reference(self) -> "Rows":
+        assert self.ref_hidden is not None
+        return Rows(self.ref_hidden, self.labels, self.slots)
+
     def part(self, block: slice) -> "Rows":
         if block.stop - block.start == self.n:
             return self

@@ -134,8 +134,7 @@ class TwoHeadPass(NamedTuple):
 
     def _label_logits(self, rows: Rows) -> Tensor:
         """`[n, 2]`, and 0 for a label outside this part of the vocabulary."""
-        assert rows.ref_hidden is not None
-        sides = (self.heads.policy, rows), (self.heads.ref, rows._replace(hidden=rows.ref_hidden))
+        sides = (self.heads.policy, rows), (self.heads.ref, rows.of_reference())
         logits = [SoftmaxState.of(self.backend.start_state(head, own)).label * head.out_scale for head, own in sides]
         return torch.stack(logits, 1)
 

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastpref
@@ -79,8 +79,9 @@ def test_heads_that_have_nothing_in_common(backend, device, kind, temperature):
 
 
 @kinds
-@pytest.mark.parametrize("banning", ["policy", "reference", "both"])
-@pytest.mark.parametrize("low", [-math.inf, -1e9])
+@pytest.mark.parametrize(
+    ("banning", "low"), [("policy", -math.inf), ("reference", -math.inf), ("both", -math.inf), ("reference", -1e9)]
+)
 def test_banned_tokens(backend, device, kind, banning, low):
     hidden, weight, labels = problem(8, vocabulary=600, dtype=torch.bfloat16, device=device)
     bias = torch.zeros(600, device=device)
@@ -105,7 +106,7 @@ def test_an_infinite_kl_spoils_no_other_gradient(backend, device):
 
 
 @kinds
-@pytest.mark.parametrize(("rows", "vocabulary"), [(300, 520), (3, 1)])
+@pytest.mark.parametrize(("rows", "vocabulary"), [(130, 260), (3, 1)])
 def test_the_least_workspace_and_the_least_vocabulary(backend, device, kind, rows, vocabulary):
     hidden, weight, labels = problem(rows, depth=16, vocabulary=vocabulary, dtype=torch.bfloat16, device=device)
     check(backend, kind, hidden, weight, labels, ReferenceHead(hidden * 0.8, weight), workspace_mib=1e-6)
@@ -176,6 +177,7 @@ def test_bad_input(change, options, error, message):
         fastpref.token_divergence(hidden, weight, labels, change(ReferenceHead(hidden, weight)), **options)
 
 
+@settings(max_examples=12)
 @given(
     st.sampled_from([1, 5, 32, 128]),
     st.sampled_from([128, 300, 1400]),

@@ -11,6 +11,7 @@ from fastpref import reference
 from fastpref._engine import cublas, matmuls
 from fastpref._engine.backends import torch_backend
 from fastpref._tools.verify import cases
+from fastpref._tools.verify.accuracy import GRADIENT_TOLERANCE
 from tests.support.helpers import assert_gradient, assert_matches, assert_passed, assert_values, problem
 
 
@@ -260,9 +261,7 @@ def test_softcap_order(logprobs, with_logits):
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("workspace_mib", [640, 1e-6])
-def test_a_saturated_softcap_has_no_gradient(logprobs, backend, with_logits, frozen, workspace_mib):
-    if backend == "triton":
-        pytest.skip("its tanh stops short of 1")
+def test_a_saturated_softcap_has_no_gradient(logprobs, with_logits, frozen, workspace_mib):
     hidden, weight, labels = with_logits([5000.0, 290.0, -290.0, -1e9, 3000.0], 2)
     logprobs(hidden, weight.requires_grad_(not frozen), labels, softcap=30, workspace_mib=workspace_mib).backward()
     assert not hidden.grad.any()
@@ -295,7 +294,7 @@ def test_mixed_dtypes(logprobs, device, autocast):
     assert_values(found, expected)
     assert (hidden.grad.dtype, weight.grad.dtype) == (torch.bfloat16, torch.float32)
     assert_gradient(hidden.grad, copies[0].grad)
-    assert_gradient(weight.grad, copies[1].grad, 5e-3 if autocast else None)
+    assert_gradient(weight.grad, copies[1].grad, GRADIENT_TOLERANCE[torch.bfloat16] if autocast else None)
 
 
 def test_packed_boundary(backend, device):

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastpref
 from fastpref import reference
+from fastpref._tools.verify.accuracy import GRADIENT_TOLERANCE
 from fastpref._tools.verify.cases import schedules_run
 from tests.support.helpers import ROOT, assert_gradient, assert_values, problem
 
@@ -30,7 +31,7 @@ def assert_as_full_logits(inputs, loss_fn, *parameters, total=lambda out: out.lo
         for out, leaves in ((found, (hidden, weight)), (expected, copies))
     )
     for grad, true_grad in zip(grads, true_grads, strict=True):
-        assert_gradient(grad, true_grad.double(), 5e-3 if hidden.dtype == torch.bfloat16 else None)
+        assert_gradient(grad, true_grad.double(), GRADIENT_TOLERANCE[hidden.dtype])
     return ran
 
 
@@ -176,7 +177,7 @@ def test_under_autocast_and_checkpointing():
     assert ran == ["single_pass"]
     rounded = weight.detach().bfloat16().float().requires_grad_()
     expected = torch.autograd.grad(loss_of(reference, hidden.bfloat16().float(), rounded), rounded)[0]
-    assert_gradient(torch.autograd.grad(loss, weight)[0], expected, 5e-3)
+    assert_gradient(torch.autograd.grad(loss, weight)[0], expected, GRADIENT_TOLERANCE[torch.bfloat16])
 
 
 @pytest.mark.parametrize("workspace_mib", [SMALL, 640])

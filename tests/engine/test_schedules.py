@@ -160,6 +160,16 @@ def test_dpo_with_an_exact_divergence_is_at_the_same_floor(multiplied, kind, tra
     assert multiplied(weight, labels) == matmuls
 
 
+def test_distillation_divides_a_long_sequence_unasked(multiplied):
+    hidden, weight, labels = problem(1, 128, vocabulary=1024)
+    ref, options = fastpref.ReferenceHead(hidden * 0.9, weight), {"workspace_mib": 0.2}
+    out = fastpref.linear_divergence_loss(
+        hidden, weight, labels, ref, lambda t: (t.divergence - t.logprobs).mean(), **options
+    )
+    out.loss.backward()
+    assert multiplied(weight, labels) == 4
+
+
 @pytest.mark.parametrize("kind", ["reverse_kl", "jsd"])
 @pytest.mark.parametrize(("frozen", "workspace_mib", "matmuls"), [(False, 640, 4), (True, 0.2, 3), (False, 0.2, 6)])
 def test_what_token_divergence_costs(multiplied, kind, frozen, workspace_mib, matmuls):

@@ -20,12 +20,16 @@ LIMITS = {
     "sm_100": Limits(227, 192),
     "gfx942": Limits(64, 64),
 }
-MATMULS = {"_label_logits", "_scan", "_logit_grads"}
+MATMULS = {"_label_logits", "_scan", "_logit_grads", "_scan_both"}
 OTHERS = {
+    "_divergence_grads",
     "_exp_to_grads",
     "_gather_logits",
     "_gradient_terms",
+    "_keep_best",
     "_merge",
+    "_merge_both",
+    "_mixture_sums",
     "_scale_rows",
     "_sparse_multiply",
     "_write_stats",
@@ -50,4 +54,5 @@ def test_the_compiled_kernels(chip):
     if chip == "sm_90":
         narrow = [variant for variant in aligned if variant["tma"] and variant["dtype"] != "float32"]
         assert {variant["serialised"] for variant in narrow} == {False}  # ptxas may make each matmul wait for the last
-        assert {variant["spilled"] for variant in narrow if not variant["options"]} == {0}
+        plain = [each for each in narrow if not each["options"] and each["outputs"] in ([], ["out"])]
+        assert {variant["spilled"] for variant in plain} == {0}

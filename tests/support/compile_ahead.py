@@ -1,7 +1,7 @@
 """Compile the kernels for a chip that is not here, and print a line of JSON for each variant.
 
 The real launchers run against a stand-in driver, so Triton specialises each kernel just as it would on that chip. By
-default every kernel meets each dtype, tile and load path, and each option both on and off.
+default the sample has every kernel, and the scan meets each dtype, tile and load path, and each option on and off.
 """
 
 import argparse
@@ -19,55 +19,74 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastpref._engine.backends import triton_backend as steps
+from fastpref._engine.divergence_state import KINDS, STATE_FIELDS, SUMS, TwoHeads
 from fastpref._engine.head import Head, padded
 from fastpref._engine.rows import Rows
-from fastpref._engine.softmax_state import Results
+from fastpref._engine.softmax_state import FIELDS, Results
+from fastpref._engine.two_head_store import as_store
 
 
 class Case(NamedTuple):
     dtype: str
     aligned: bool
     options: tuple[str, ...]
+    steps: tuple[str, ...]
 
 
 TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (80, 89, 90, 100)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 OPTIONS = ("bias", "softcap", "stats", "ragged")
+STEPS = ("score", "store", "recompute", "small", "top", "kl", *KINDS)
 SUBSETS = [subset for size in range(len(OPTIONS) + 1) for subset in itertools.combinations(OPTIONS, size)]
-EVERY_CASE = [Case(*case) for case in itertools.product(("bfloat16", "float16", "float32"), (True, False), SUBSETS)]
+EVERY_CASE = [
+    Case(*case, STEPS) for case in itertools.product(("bfloat16", "float16", "float32"), (True, False), SUBSETS)
+]
 SAMPLE = [
-    Case("bfloat16", True, ()),
-    Case("bfloat16", False, ("bias", "ragged")),
-    Case("bfloat16", True, ("stats", "ragged")),  # RLPR on Qwen's head, which spills the most on sm_90
-    Case("float16", True, OPTIONS),
-    Case("float32", True, ("stats",)),
+    Case("bfloat16", True, (), ("score", "store", "recompute", "top", "reverse_kl")),
+    Case("bfloat16", False, ("bias", "ragged"), ("store",)),
+    Case("bfloat16", True, ("stats", "ragged"), ("store", "small")),  # RLPR on Qwen's head spills the most on sm_90
+    Case("float16", True, OPTIONS, ("store", "recompute")),
+    Case("float32", True, (), ("score", "jsd")),
 ]
 
 
-def launch_everything(case):
+def launch(case):
     dtype, stats = getattr(torch, case.dtype), "stats" in case.options
     n, hidden_size, vocab_size = 100, 2048 if case.aligned else 2047, 1000 if "ragged" in case.options else 1024
     bias = torch.empty(vocab_size) if "bias" in case.options else None
     softcap = 30.0 if "softcap" in case.options else None
-    weight = torch.empty(vocab_size, hidden_size, dtype=dtype)
+    weight, hidden = torch.empty(vocab_size, hidden_size, dtype=dtype), torch.empty(n, hidden_size, dtype=dtype)
     head = Head(weight, bias, logit_scale=1.0, softcap=softcap, temperature=1.0)
     labels = torch.zeros(n, dtype=torch.long)
-    rows = Rows(torch.empty(n, hidden_size, dtype=dtype), labels, slots=labels if stats else None)
+    rows = Rows(hidden, labels, slots=labels if stats else None, ref_hidden=hidden)
     exp_logits, summed = torch.empty(n, padded(vocab_size), dtype=dtype), torch.empty(n, hidden_size)
-    state = steps.start_state(head, rows)
+    state, room = torch.empty(n, FIELDS), {"scratch_bytes": 2**22}
     results = Results(torch.empty(n), torch.empty(n), torch.empty(n, 3))
-    last = {"logprobs": results.logprobs}
-    for outputs in (last, last | {"stored": exp_logits}, {"stored": exp_logits, "summed": summed}):
-        steps.scan(head, rows, state, stats=stats, scratch_bytes=2**20, **outputs)
-    steps.logit_grads(head, rows, state, torch.empty(n, 3), exp_logits, entropy=stats, scratch_bytes=0)
-    steps.exp_to_grads(head, state, torch.empty(n, 3), exp_logits, exp_logits)
-    steps.write_stats(head, state, vocab_size, results, rows.slots)
-    steps.gradient_terms(head, state, torch.empty(n), torch.empty(n) if stats else None)
-    values = steps.gather_logits(head, rows.hidden, rows.labels[:, None])[:, 0]
-    for out, add in ((summed, True), (rows.hidden, False)):
-        steps.sparse_multiply_into(out, torch.arange(n + 1), rows.labels, values, weight, add=add)
-    steps.scale_rows(summed, torch.empty(n), rows.hidden, rows.labels)
-    steps.scale_rows(rows.hidden, torch.empty(n), rows.hidden)
+    if "score" in case.steps:
+        steps.start_state(head, rows)
+        steps.scan(head, rows, state, stats=stats, logprobs=results.logprobs, **room)
+    if "store" in case.steps:
+        outputs = {"logprobs": results.logprobs} if stats else {"summed": summed}
+        steps.scan(head, rows, state, stats=stats, stored=exp_logits, **outputs, **room)
+    if "recompute" in case.steps:
+        steps.logit_grads(head, rows, state, torch.empty(n, 3), exp_logits, entropy=stats, **room)
+    if "top" in case.steps:
+        steps.scan_top(head, rows, state, 32, **room)
+    if "kl" in case.steps:
+        steps.scan_both(TwoHeads(head, head, "reverse_kl", 0.5), rows, torch.empty(n, SUMS), None, **room)
+    for heads in (TwoHeads(head, head, kind, 0.5) for kind in KINDS if kind in case.steps):
+        stored = as_store(torch.empty(2**20, dtype=torch.uint8), n, vocab_size, dtype)
+        steps.scan_both(heads, rows, torch.empty(n, SUMS), stored, **room)
+        steps.divergence_grads(heads, rows, torch.empty(n, STATE_FIELDS), torch.empty(n, 4), stored, exp_logits, **room)
+        if heads.kind == "jsd":
+            steps.mixture_sums(heads, rows, torch.empty(n, STATE_FIELDS), stored, torch.empty(n, 3), **room)
+    if "small" in case.steps:
+        steps.exp_to_grads(head, state, torch.empty(n, 3), exp_logits, exp_logits)
+        steps.write_stats(head, state, vocab_size, results, rows.slots)
+        steps.gradient_terms(head, state, torch.empty(n), torch.empty(n) if stats else None)
+        values = steps.gather_logits(head, hidden, labels[:, None])[:, 0]
+        steps.sparse_multiply_into(summed, torch.arange(n + 1), labels, values, weight, add=True)
+        steps.scale_rows(summed, torch.empty(n), hidden, labels)
 
 
 def facts(kernel):
@@ -77,7 +96,7 @@ def facts(kernel):
     # A loop that loads, waits and multiplies has two loads of operands. A pipelined one has more, ahead of the matmul.
     matrix_load = r"(?:tt\.load|buffer_load).*tensor<\d\d+x\d\d+x"
     found["loads"] = len(re.findall(matrix_load if "amdgcn" in kernel.asm else "_global_to_local", kernel.asm["ttgir"]))
-    if "wgmma" in kernel.asm.get("ptx", ""):
+    if found["tma"] and re.search(r"wgmma\S+f16", kernel.asm["ptx"]):
         found["serialised"] = kernel.asm["sass"].count("WARPGROUP.DEPBAR") >= kernel.asm["sass"].count("HGMMA")
     return found
 
@@ -104,15 +123,16 @@ def compile_for(chip, cases):
     run, launches, seen = triton.JITFunction.run, [], set()
 
     def compile_only(self, *arguments, grid, warmup, **options):
-        launches.append((run(self, *arguments, grid=grid, warmup=True, **options), options.get("out") is not None))
+        outputs = [name for name in ("out", "levels", "offers") if options.get(name) is not None]
+        launches.append((run(self, *arguments, grid=grid, warmup=True, **options), outputs))
 
     triton.JITFunction.run = compile_only
     for case in cases:
-        launch_everything(case)
-        for kernel, stores in launches:
+        launch(case)
+        for kernel, outputs in launches:
             if kernel.hash not in seen:
                 seen.add(kernel.hash)
-                yield facts(kernel) | {"stores": stores} | case._asdict()
+                yield facts(kernel) | {"outputs": outputs} | case._asdict()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,9 @@ def right(hidden: Tensor, weight: Tensor, ids: Tensor, logps: Tensor, model: nn.
     assert_type(fastpref.token_stats(hidden, weight, ids, softcap=30.0).entropy, Tensor)
     assert_type(fastpref.sequence_logprobs(hidden, weight, ids, reduction="mean"), Tensor)
     assert_type(fastpref.linear_loss(hidden, weight, ids, lambda logprobs: -logprobs.sum()).loss, Tensor)
+    ref = fastpref.ReferenceHead(hidden, weight)
+    assert_type(fastpref.linear_divergence_loss(hidden, weight, ids, ref, lambda t: t.divergence.sum()).loss, Tensor)
+    assert_type(fastpref.topk_logprobs(hidden, weight, 8, temperature=0.6).ids, Tensor)
     assert_type(fastpref.dpo_loss(logps, logps, logps, logps, loss_type="sigmoid", beta=0.1).loss, Tensor)
     assert_type(fastpref.dpo_loss(logps, logps, logps, logps, loss_type=["sigmoid", "hinge"]).loss, Tensor)
     assert_type(fastpref.hf.model_logprobs(model, ids, ids, temperature=0.6, pixel_values=hidden), Tensor)
@@ -36,5 +39,6 @@ def wrong(hidden: Tensor, weight: Tensor, ids: Tensor, logps: Tensor, model: nn.
     fastpref.dpo_loss(logps, logps, reduction="avg")  # type: ignore[arg-type]
     fastpref.linear_dpo_loss(hidden, weight, ids, loss_type="sigmod")  # type: ignore[arg-type]
     fastpref.sequence_logprobs(hidden, weight, ids, reduction="avg")  # type: ignore[arg-type]
+    fastpref.token_divergence(hidden, weight, ids, fastpref.ReferenceHead(hidden, weight), kind="kl")  # type: ignore[arg-type]
     fastpref.token_logprobs(hidden, weight, ids, backend="tritn")  # type: ignore[arg-type]
     fastpref.trl.patch(trainer, backend="tritn")  # type: ignore[arg-type]

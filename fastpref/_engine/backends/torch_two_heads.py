@@ -21,8 +21,7 @@ _BLOCKS_ALIVE = 10
 def scan_both(heads: TwoHeads, rows: Rows, sums: Tensor | None, stored: Tensor | None, *, scratch_bytes: int) -> None:
     for block, columns in _blocks(rows, heads.policy.vocab_size, scratch_bytes):
         chunk, part = heads.part(columns), rows.part(block)
-        assert part.ref_hidden is not None
-        x, y = _tiles(chunk.policy, part.hidden, part), _tiles(chunk.ref, part.ref_hidden, part)
+        x, y = _tiles(chunk.policy, part), _tiles(chunk.ref, part.of_reference())
         top, ref_top = x.amax(2, keepdim=True), y.amax(2, keepdim=True)
         gap = x.sub_(top) - y.sub_(ref_top)
         e, ref_e = exp(x, 1, in_place=False), exp(y, 1, in_place=False)
@@ -67,9 +66,9 @@ def divergence_grads(
         out[block, columns] = grad
 
 
-def _tiles(head: Head, hidden: Tensor, rows: Rows) -> Tensor:
+def _tiles(head: Head, rows: Rows) -> Tensor:
     """`[n, steps, COLUMN_STEP]` logits, with `MASKED` in the label's column and beyond the edge."""
-    logits = raw_logits(head, hidden).mul_(head.out_scale).clamp_(min=MASKED)
+    logits = raw_logits(head, rows.hidden).mul_(head.out_scale).clamp_(min=MASKED)
     put_at_labels(logits, head, rows, logits.new_full((1, 1), MASKED))
     if beyond := padded(head.vocab_size) - head.vocab_size:
         logits = torch.nn.functional.pad(logits, (0, beyond), value=MASKED)

@@ -3,21 +3,25 @@
 import math
 import warnings
 
+import torch
 from torch import Tensor
 
-from fastpref._engine.backends.torch_backend import divergence_grads, mixture_sums, scan_both, scan_top
-from fastpref._engine.head import Head
+from fastpref._engine.divergence_state import TwoHeads
+from fastpref._engine.head import COLUMN_STEP, Head
 from fastpref._engine.matmuls import multiply_into
 from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import FIELDS, HEADROOM, Results, SoftmaxState
-from fastpref._engine.workspace import MIB, cut_evenly
+from fastpref._engine.two_head_store import planes, steps_of
+from fastpref._engine.workspace import MIB, chunk_width, cut, cut_evenly
+from fastpref.kernels import divergence_grads as divergence_kernels
 from fastpref.kernels import exp_to_grads as exp_kernel
 from fastpref.kernels import gather_logits as gather_kernel
-from fastpref.kernels import label_logits, merge, token_values
+from fastpref.kernels import label_logits, merge, token_values, top
 from fastpref.kernels import logit_grads as grads_kernel
 from fastpref.kernels import scan as scan_kernel
-from fastpref.kernels.logits import is_aligned, tile_for
-from fastpref.kernels.operands import Operands, StateLayout
+from fastpref.kernels import scan_both as both_kernel
+from fastpref.kernels.logits import is_aligned, tile_for, tile_for_both
+from fastpref.kernels.operands import Operands, StateLayout, Store
 from fastpref.kernels.scale_rows import scale_rows
 from fastpref.kernels.sparse_multiply import sparse_multiply_into
 
@@ -43,6 +47,8 @@ __all__ = [
 LAYOUT = StateLayout(FIELDS, HEADROOM, **{name: position for position, name in enumerate(SoftmaxState._fields)})
 CHUNK_BYTES = 320 * MIB  # wider chunks would save only launches
 _MOST_PARTIALS = 40 * MIB  # by then a launch runs for milliseconds, and a longer one gains nothing
+_MOST_OFFERS = 128 * MIB  # the room for them, of which little is touched
+_FIRST_COLUMNS = 1024  # of a search for the top k, in which every tile makes k offers
 _LARGE_WEIGHT = 2**22  # elements; a smaller head takes no time to speak of, however it is laid out
 
 
@@ -85,6 +91,48 @@ def scan(
         del partials  # before the next block allocates its own
 
 
+def scan_top(head: Head, rows: Rows, state: Tensor, k: int, *, scratch_bytes: int) -> tuple[Tensor, Tensor]:
+    tile, budget = tile_for(_operands(head, rows), storing=True), min(scratch_bytes, _MOST_OFFERS)
+    values = state.new_full((rows.n, k), -math.inf)
+    ids = torch.arange(head.start, head.start + k, dtype=torch.int32, device=state.device).repeat(rows.n, 1)
+    column_bytes = -(-8 * (min(k, tile.part_n) + 1) // tile.part_n)  # a tile's offers and partial sums
+    blocks = cut_evenly(rows.n, max(budget // (8 * _FIRST_COLUMNS * column_bytes), tile.block_m))
+    widest = chunk_width(head.vocab_size, budget, blocks[0].stop * column_bytes)
+    for block in blocks:
+        offers, done = top.Offers.allocate(own := state[block], widest // tile.part_n * min(k, tile.part_n)), 0
+        while done < head.vocab_size:
+            columns = slice(done, done := done + min(max(3 * done, _FIRST_COLUMNS), widest))
+            operands = _operands(head.part(columns), rows.part(block))
+            partials = scan_kernel.scan(operands, own, LAYOUT, None, tile, stats=False, offers=offers, k=k)
+            merge.merge(operands, partials, own, LAYOUT, None, None, None, None, tile)
+            top.keep_best(offers, values[block], ids[block])
+        del offers  # before the next block allocates its own
+    return values, ids.long()
+
+
+def scan_both(heads: TwoHeads, rows: Rows, sums: Tensor | None, stored: Tensor | None, *, scratch_bytes: int) -> None:
+    tile = tile_for_both(*_both_operands(heads, rows))
+    steps = min(scratch_bytes, _MOST_PARTIALS) // (rows.n * both_kernel.partial_bytes(tile)) - 1
+    for columns in cut(
+        heads.policy.vocab_size, heads.policy.vocab_size if sums is None else max(steps, 1) * COLUMN_STEP
+    ):
+        store = None if stored is None else _store(stored[steps_of(columns)], heads, rows)
+        both_kernel.scan_both(*_both_operands(heads.part(columns), rows), sums, store, tile, heads.kind)
+
+
+def mixture_sums(
+    heads: TwoHeads, rows: Rows, state: Tensor, stored: Tensor, sums: Tensor, *, scratch_bytes: int
+) -> None:
+    sums += divergence_kernels.mixture_sums(_store(stored, heads, rows), state, heads.beta)
+
+
+def divergence_grads(
+    heads: TwoHeads, rows: Rows, state: Tensor, terms: Tensor, stored: Tensor, out: Tensor, *, scratch_bytes: int
+) -> None:
+    policy, store = _operands(heads.policy, rows), _store(stored, heads, rows)
+    divergence_kernels.divergence_grads(policy, store, state, terms, out, heads.kind, heads.beta)
+
+
 def write_stats(head: Head, state: Tensor, vocab_size: int, out: Results, index: Tensor | None) -> None:
     token_values.write_stats(
         state, LAYOUT, index, out.entropy, out.others, out_scale=head.out_scale, vocab_size=vocab_size
@@ -115,3 +163,11 @@ def gather_logits(head: Head, hidden: Tensor, ids: Tensor) -> Tensor:
 
 def _operands(head: Head, rows: Rows) -> Operands:
     return Operands(rows.hidden, rows.labels, head.weight, head.bias, head.start, head.out_scale, head.tanh_scale)
+
+
+def _both_operands(heads: TwoHeads, rows: Rows) -> tuple[Operands, Operands]:
+    return _operands(heads.policy, rows), _operands(heads.ref, rows.of_reference())
+
+
+def _store(stored: Tensor, heads: TwoHeads, rows: Rows) -> Store:
+    return Store(*planes(stored, rows.hidden.dtype, heads.kind))

@@ -1,4 +1,4 @@
-"""The one rule for how close a result must be to the float64 reference on the same rounded inputs."""
+"""How close a kernel's result must be to the float64 reference on the same rounded inputs."""
 
 import math
 from typing import NamedTuple
