@@ -102,8 +102,8 @@ class ScoredRows:
         trainer.eval_dataset = dict(zip(held_out, sets.values(), strict=True)) if is_dict else sets.get("eval")
         trainer.precompute_ref_logps = self.in_use = not stays
         around(trainer, "_get_dataloader", _checked_loader)
-        around(trainer, "evaluate", partial(_reading_columns, False))  # or TRL would want to compute them itself
-        around(trainer, "evaluation_loop", partial(_reading_columns, True))
+        around(trainer, "evaluate", _evaluate)
+        around(trainer, "evaluation_loop", _evaluation_loop)
         return self.in_use
 
     def checked(self, name: str, rows: Any) -> Any:
@@ -248,10 +248,19 @@ def _checked_loader(
     return loader(dataset, description, *rest, **named)
 
 
-def _reading_columns(reads: bool, trainer: Any, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    before, trainer.precompute_ref_logps = trainer.precompute_ref_logps, reads and trainer._fastpref_scored_rows.in_use
+def _evaluate(trainer: Any, evaluate: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """TRL's one switch means both "read the columns" and "compute them for new rows", so it is on only in the loop."""
+    trainer.precompute_ref_logps = False
     try:
-        return method(*arguments, **named)
+        return evaluate(*arguments, **named)
+    finally:
+        trainer.precompute_ref_logps = trainer._fastpref_scored_rows.in_use
+
+
+def _evaluation_loop(trainer: Any, loop: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    before, trainer.precompute_ref_logps = trainer.precompute_ref_logps, trainer._fastpref_scored_rows.in_use
+    try:
+        return loop(*arguments, **named)
     finally:
         trainer.precompute_ref_logps = before
 

@@ -60,6 +60,8 @@ def _gaps(args: argparse.Namespace, work: job.Job, ranks: Ranks) -> tuple[str, T
     work.tokenize(scorers)
     if not (model.gives_rewards or reference):
         stored, record = checked_logprobs({name: work.rows[name] for name in work.pairs}, list(work.pairs.values()))
+        if record.identity and record.has_model_of(model.record()):
+            ranks.say(f"{args.model} is the model that scored these rows, so its margins are only rounding.")
     for scorer in scorers:
         scorer.model.to(ranks.device(args.device))
     batches = work.batches(partial(model.against, reference) if reference else model)

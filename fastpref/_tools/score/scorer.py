@@ -54,9 +54,6 @@ class Scorer:
         self._takes_images = hasattr(handle.core.config, "vision_config") and any(
             find(self.tokenizer_name, f"{kind}_config.json") for kind in ("processor", "preprocessor")
         )
-        # These adapters depend on where a sequence starts and ends, which a packed batch hides from them.
-        activated = getattr(getattr(self.model, "active_peft_config", None), "alora_invocation_tokens", None)
-        self.packs = not (handle.learns_prompt or activated)
 
     def record(self) -> Record:
         """All but a row's tokens."""
@@ -85,34 +82,21 @@ class Scorer:
     @torch.no_grad()
     def __call__(self, pairs: list[Pair]) -> Tensor:
         """`[pairs, 2]`, on the host."""
-        if self.gives_rewards:
-            values: Tensor = self.model(packed(pairs))
-        elif self.packs:
-            values = hf.group_logprobs(self.model, packed(pairs)).sum(1)
-        else:
-            inputs = one_by_one(pairs, ModelHandle.of(self.model).device)
-            values = torch.stack([hf.model_logprobs(self.model, ids, labels=labels).sum() for ids, labels in inputs])
+        batch = _packed(pairs)
+        values: Tensor = self.model(batch) if self.gives_rewards else hf.group_logprobs(self.model, batch).sum(1)
         return values.view(-1, 2).cpu()
 
     def against(self, reference: "Scorer", pairs: list[Pair]) -> Tensor:
         return torch.cat([self(pairs), reference(pairs)], 1)
 
 
-def packed(pairs: list[Pair]) -> hf.PackedBatch:
+def _packed(pairs: list[Pair]) -> hf.PackedBatch:
     prompts, completions = [], list[list[np.ndarray]]()
     for prompt, *sides in pairs:
         # Nothing predicts a sequence's first token. Without a prompt it counts as given, as it does in TRL.
         prompts += [prompt] if len(prompt) else [side[:1] for side in sides]
         completions += [sides] if len(prompt) else [[side[1:]] for side in sides]
     return hf.pack_groups(prompts, completions)
-
-
-def one_by_one(pairs: list[Pair], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """The `[1, T]` ids and labels of each sequence."""
-    for prompt, *sides in pairs:
-        for side in sides:
-            ids = torch.tensor(np.concatenate([prompt, side])[None], dtype=torch.long, device=device)
-            yield ids, ids.masked_fill(torch.arange(ids.shape[1], device=device) < len(prompt), -100)
 
 
 def _in_parts(chat: Any) -> Any:
