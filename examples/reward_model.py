@@ -86,7 +86,7 @@ def main(args: argparse.Namespace) -> None:
     for _ in (progress := trange(args.steps)):
         batch = random.sample(pairs, min(args.pairs, len(pairs)))
         rewards = model.pair_rewards(hf.collate_pairs(batch))
-        loss = fastpref.margin_ranking_loss(*rewards, margins(batch, ratings).to(args.device), center=0.01).loss
+        loss = fastpref.margin_ranking_loss(*rewards, margins(batch, ratings), center=0.01).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

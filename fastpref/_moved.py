@@ -1,7 +1,7 @@
 """The earlier names of classes that have moved. A pickle names a class by its module, and must still open."""
 
-import importlib
 import sys
+from pkgutil import resolve_name
 from types import ModuleType
 
 _MOVED = {
@@ -11,6 +11,7 @@ _MOVED = {
     "fastpref.hf._collate": {"TokenBudgetSampler": "fastpref.hf.TokenBudgetSampler"},
     "fastpref.hf._fused": {"ModelStats": "fastpref.hf.ModelStats"},
     "fastpref.hf._passages": {"PassageScorer": "fastpref.hf._rlpr.spans.SpanScorer"},
+    "fastpref.hf._reward.head": {"ScalarHead": "fastpref.hf.RewardModel._Head"},
     "fastpref.hf._reward_model": {"RewardModel": "fastpref.hf.RewardModel"},
     "fastpref.hf._rlpr_scorer": {"RLPRScorer": "fastpref.hf.RLPRScorer", "RLPRScores": "fastpref.hf.RLPRScores"},
     "fastpref.hf._model.fused": {"ModelStats": "fastpref.hf.ModelStats"},
@@ -32,8 +33,7 @@ class _FormerModule(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name not in _MOVED[self.__name__]:
             raise AttributeError(name)
-        module, _, present_name = _MOVED[self.__name__][name].rpartition(".")
-        return getattr(importlib.import_module(module), present_name)
+        return resolve_name(_MOVED[self.__name__][name])
 
 
 def register_former_modules() -> None:

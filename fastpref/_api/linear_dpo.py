@@ -146,5 +146,5 @@ def _check_reference(
             f"ref_logps must be a [2B] = [{labels.shape[0]}] tensor of sums, chosen then rejected, got "
             f"{getattr(logps, 'shape', type(logps).__name__)}."
         )
-    if logps is not None and logps.device != labels.device:
+    if logps is not None and not logps.is_cpu and logps.device != labels.device:
         raise ValueError(f"ref_logps is on {logps.device} but labels is on {labels.device}. Move them to one device.")

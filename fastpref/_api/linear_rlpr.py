@@ -8,7 +8,7 @@ from fastpref._api.inputs import prepare
 from fastpref._api.options import HeadOptions, split_head_options
 from fastpref._api.scores import arguments_for, locate_with
 from fastpref._autograd.schedule import Units
-from fastpref._losses.common import check_alike
+from fastpref._losses.common import beside, check_alike
 from fastpref._losses.options import RLPROptions
 from fastpref._losses.rlpr_objective import RLPRObjective, RLPROutput, per_token
 
@@ -53,7 +53,7 @@ def linear_rlpr_loss(
     inputs = prepare(hidden, weight, labels, support=support, **head_options)
     if hidden.ndim != 3:
         raise ValueError(f"hidden must be [B, T, H], got {list(hidden.shape)}. Add a batch dimension.")
-    check_alike("[B, T]", labels=labels, old_logprobs=old_logprobs)
+    check_alike("[B, T]", labels=labels, old_logprobs=(old_logprobs := beside(labels, old_logprobs)))
     objective = RLPRObjective(old_logprobs, advantages, inputs.mask, **loss_options)
     entropy, idle = objective.entropy_coef != 0, None
     if not (entropy or objective.kl_coef):  # then a token with no advantage gets no gradient

@@ -1,6 +1,6 @@
 """What the losses share: their result type, their reductions and their checks on tensors."""
 
-from typing import NamedTuple, get_args
+from typing import NamedTuple, TypeVar, cast, get_args
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from fastpref._common.checks import check_choice, check_number
 from fastpref._losses.options import PairReduction
 
 REDUCTIONS = get_args(PairReduction)
+Value = TypeVar("Value")
 
 
 class PreferenceOutput(NamedTuple):
@@ -53,6 +54,14 @@ def logistic(x: Tensor, scale: float = 1.0) -> Tensor:
 def widened(values: Tensor) -> Tensor:
     """In float32 or wider. A difference of bfloat16 sums would be mostly rounding, and integers would wrap around."""
     return values if values.dtype == torch.float64 else values.float()
+
+
+def beside(like: object, value: Value) -> Value:
+    """`value`, on the device of `like` if it is a tensor on the host. From pinned memory, so the host does not wait."""
+    if not (isinstance(like, Tensor) and isinstance(value, Tensor) and value.is_cpu and not like.is_cpu):
+        return value
+    pins = like.is_cuda and not torch.compiler.is_compiling()
+    return cast(Value, (value.contiguous().pin_memory() if pins else value).to(like.device, non_blocking=pins))
 
 
 def check_alike(layout: str, /, **tensors: Tensor | None) -> None:

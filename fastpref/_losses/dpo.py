@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastpref._losses.common import PreferenceOutput, check_alike
+from fastpref._losses.common import PreferenceOutput, beside, check_alike
 from fastpref._losses.dpo_objective import DPOObjective
 from fastpref._losses.options import FDivergence, LossType, PairReduction
 
@@ -58,7 +58,7 @@ def dpo_loss(
         loss_weights: a factor for each `loss_type`, 1 by default.
         simpo_gamma: the margin of `simpo`.
         sft_logps: `[B]`, replaces `chosen_logps` in a likelihood term, if those came from `desensitized_logps`.
-        num_tokens: the chosen tokens in the whole step, by which a likelihood term is divided.
+        num_tokens: the chosen tokens in the whole step, by which a likelihood term is divided. It needs `num_pairs`.
         num_pairs: the pairs in the whole step. Given both counts, the micro-batches' losses add up to the step's.
 
     Returns:
@@ -70,6 +70,7 @@ def dpo_loss(
         >>> dpo_loss(torch.tensor([-1.0]), torch.tensor([-3.0]), torch.tensor([-2.0]), torch.tensor([-2.0])).loss
         tensor(0.5981)
     """
+    ref_chosen_logps, ref_rejected_logps = (beside(chosen_logps, x) for x in (ref_chosen_logps, ref_rejected_logps))
     check_alike(
         "[B]",
         chosen_logps=chosen_logps,

@@ -1,6 +1,5 @@
 """A DPO loss with everything but the policy's log-probs fixed and checked, so that it is cheap to evaluate again."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -10,7 +9,15 @@ import torch
 from torch import Tensor
 
 from fastpref._common.checks import check_choice, check_number
-from fastpref._losses.common import PreferenceOutput, check_alike, check_reduction, divisor, reduce_pairs, widened
+from fastpref._losses.common import (
+    PreferenceOutput,
+    beside,
+    check_alike,
+    check_reduction,
+    divisor,
+    reduce_pairs,
+    widened,
+)
 from fastpref._losses.divergences import divergence_losses
 from fastpref._losses.dpo_formulas import FORMULAS, PLAIN_SIGMOID, Terms, loss_names, reads
 from fastpref._losses.options import FDivergence, LossType, PairReduction
@@ -59,6 +66,8 @@ class DPOObjective:
 
     def _terms(self, logps: Tensor, sft_logps: Tensor | None) -> Terms:
         ratios = policy = widened(logps).view(2, logps.shape[0] // 2)
+        for name in ("ref_logps", "chosen_lengths", "rejected_lengths", "weights"):
+            setattr(self, name, beside(logps, getattr(self, name)))
         check_alike(
             "[B]",
             chosen_logps=policy[0],
@@ -157,10 +166,9 @@ class DPOObjective:
         has_nll, weighted = reads(self.names, "nll"), self.weights is not None
         if self.num_pairs is None:
             adds_up = self.names == ["sft"] and self.reduction == "mean" and not weighted
-            if self.num_tokens is not None and not adds_up and not torch.compiler.is_compiling():
-                warnings.warn(
-                    f"With num_tokens alone, the micro-batches of {self._named} do not add up. Pass num_pairs too.",
-                    stacklevel=5,
+            if self.num_tokens is not None and not adds_up:
+                raise ValueError(
+                    f"With num_tokens alone, the micro-batches of {self._named} do not add up. Pass num_pairs too."
                 )
         elif reads(self.names, "batch") or (has_nll and weighted):
             cause = "multiplies its NLL by the mean of all weights" if weighted else "sorts across all pairs"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastpref._common.checks import check_number
-from fastpref._losses.common import check_alike, widened
+from fastpref._losses.common import beside, check_alike, widened
 
 
 def desensitized_logps(logprobs: Tensor, mask: Tensor, ld_alpha: float) -> Tensor:
@@ -22,7 +22,7 @@ def desensitized_logps(logprobs: Tensor, mask: Tensor, ld_alpha: float) -> Tenso
         >>> desensitized_logps(-torch.ones(2, 3), torch.tensor([[1, 1, 1], [1, 0, 0]]), 0.5)
         tensor([-2., -1.])
     """
-    check_alike("[2B, T]", logprobs=logprobs, mask=mask)
+    check_alike("[2B, T]", logprobs=logprobs, mask=(mask := beside(logprobs, mask)))
     check_number("ld_alpha", ld_alpha, least=0, most=1)
     scored = mask != 0
     shared = scored.sum(1).view(2, count_pairs(mask)).amin(0).repeat(2)
@@ -44,7 +44,7 @@ def wpo_weights(logprobs: Tensor, log_sum_sq_probs: Tensor, mask: Tensor) -> Ten
         >>> wpo_weights(torch.full((2, 3), 0.25).log(), torch.full((2, 3), 0.5).log(), torch.ones(2, 3))
         tensor([0.2500])
     """
-    check_alike("[2B, T]", logprobs=logprobs, log_sum_sq_probs=log_sum_sq_probs, mask=mask)
+    check_alike("[2B, T]", logprobs=logprobs, log_sum_sq_probs=log_sum_sq_probs, mask=(mask := beside(logprobs, mask)))
     scored = mask != 0
     aligned = (widened(logprobs) - log_sum_sq_probs).detach().masked_fill(~scored, 0)
     return (aligned.sum(1) / scored.sum(1).clamp(min=1)).view(2, count_pairs(mask)).sum(0).exp()

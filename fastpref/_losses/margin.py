@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from fastpref._common.checks import check_number
-from fastpref._losses.common import PreferenceOutput, check_alike, check_reduction, logistic, reduce_pairs, widened
+from fastpref._losses.common import (
+    PreferenceOutput,
+    beside,
+    check_alike,
+    check_reduction,
+    logistic,
+    reduce_pairs,
+    widened,
+)
 from fastpref._losses.options import PairReduction
 
 
@@ -35,6 +43,7 @@ def margin_ranking_loss(
         >>> margin_ranking_loss(torch.tensor([2.0, 0.0]), torch.zeros(2), torch.tensor([2.0, 0.0])).loss
         tensor(0.6931)
     """
+    margin = beside(chosen_rewards, margin)
     per_pair = margin if isinstance(margin, Tensor) and margin.ndim else None
     check_alike("[B]", chosen_rewards=chosen_rewards, rejected_rewards=rejected_rewards, margin=per_pair)
     if not isinstance(margin, Tensor):
@@ -54,7 +63,8 @@ def last_token_rewards(hidden: Tensor, weight: Tensor, attention_mask: Tensor) -
     Args:
         hidden: `[B, T, H]`, the backbone's last hidden states.
         weight: `[1, H]` or `[H]`.
-        attention_mask: `[B, T]`, 0 on padding. An all-zero row is an error, and finding out waits for the device once.
+        attention_mask: `[B, T]`, 0 on padding. An all-zero row is an error. Finding out waits for the device once,
+            unless the mask is on the host.
 
     Returns:
         `[B]`, in float32 or wider.
@@ -73,12 +83,13 @@ def last_token_rewards(hidden: Tensor, weight: Tensor, attention_mask: Tensor) -
         raise ValueError(
             f"weight must be a [1, H] or [H] tensor with H={hidden.shape[2]}, got {getattr(weight, 'shape', weight)}."
         )
-    if not hidden.device == weight.device == attention_mask.device:
+    if weight.device != hidden.device or not (attention_mask.is_cpu or attention_mask.device == hidden.device):
         raise ValueError(
             f"hidden, weight and attention_mask are on {hidden.device}, {weight.device} and {attention_mask.device}. "
             "Move them to one device."
         )
-    last = hidden[torch.arange(hidden.shape[0], device=hidden.device), last_positions(attention_mask.detach())]
+    ends = beside(hidden, last_positions(attention_mask.detach()))
+    last = hidden[torch.arange(hidden.shape[0], device=hidden.device), ends]
     return scalar_head(last, weight)
 
 

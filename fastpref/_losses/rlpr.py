@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastpref._losses.common import check_alike
+from fastpref._losses.common import beside, check_alike
 from fastpref._losses.options import TokenAggregation
 from fastpref._losses.rlpr_objective import ENTROPY_COEF, RLPRObjective, RLPROutput
 
@@ -55,6 +55,7 @@ def rlpr_loss(
         >>> rlpr_loss(x, x, torch.tensor([0.5]), torch.ones(1, 2), entropy_coef=0).loss
         tensor(-0.5000)
     """
+    old_logprobs, mask = beside(logprobs, old_logprobs), beside(logprobs, mask)
     check_alike("[B, T]", logprobs=logprobs, old_logprobs=old_logprobs, mask=mask, entropy=entropy)
     objective = RLPRObjective(
         old_logprobs,

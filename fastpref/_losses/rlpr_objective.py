@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastpref._common.checks import check_choice, check_number
-from fastpref._losses.common import check_alike, divisor, widened
+from fastpref._losses.common import beside, check_alike, divisor, widened
 from fastpref._losses.options import TokenAggregation
 
 ENTROPY_COEF = 0.001
@@ -49,6 +49,7 @@ class RLPRObjective:
     num_sequences: float | Tensor | None = None
 
     def __post_init__(self) -> None:
+        self.ref_logprobs = beside(self.mask, self.ref_logprobs)
         self._check()
         self._ignored = self.mask == 0
         self._tokens = self.mask.count_nonzero().clamp(min=1)
@@ -143,7 +144,7 @@ class RLPRObjective:
 
 def per_token(advantages: Tensor, like: Tensor) -> Tensor:
     """`[B]`, `[B, 1]` or `[B, T]` advantages as a detached `[B, T]` view."""
-    check_alike("[...]", advantages=advantages)
+    check_alike("[...]", advantages=(advantages := beside(like, advantages)))
     if advantages.shape not in (like.shape[:1], (like.shape[0], 1), like.shape):
         raise ValueError(
             f"advantages must be [B] or [B, T] = {list(like.shape)}, got {list(advantages.shape)}. Flatten the "

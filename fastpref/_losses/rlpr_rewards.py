@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastpref._common.checks import check_choice, check_integer, check_number
-from fastpref._losses.common import check_alike, widened
+from fastpref._losses.common import beside, check_alike, widened
 from fastpref._losses.options import ProbabilityAggregation
 
 PROBABILITY_AGGREGATIONS = get_args(ProbabilityAggregation)
@@ -27,7 +27,7 @@ def probability_reward(logprobs: Tensor, mask: Tensor, *, aggregation: Probabili
         >>> probability_reward(torch.tensor([[0.2, 0.6, 0.9]]).log(), torch.tensor([[1, 1, 0]]))
         tensor([0.4000])
     """
-    check_alike("[B, T]", logprobs=logprobs, mask=mask)
+    check_alike("[B, T]", logprobs=logprobs, mask=(mask := beside(logprobs, mask)))
     check_choice("aggregation", aggregation, PROBABILITY_AGGREGATIONS)
     values, ignored = widened(logprobs.detach()), mask == 0
     counts = (~ignored).sum(1)
@@ -51,6 +51,7 @@ def rlpr_reward(
         >>> rlpr_reward(torch.tensor([0.7, 0.1]), torch.tensor([0.2, 0.2]), format_ok=torch.tensor([True, True]))
         tensor([0.5500, 0.1000])
     """
+    baseline, format_ok = beside(reward, baseline), beside(reward, format_ok)
     check_alike("[...]", reward=reward, format_ok=format_ok)
     if isinstance(baseline, Tensor) and reward.ndim == 2 and baseline.shape == (reward.shape[0], 1):
         baseline = baseline.expand_as(reward)
@@ -105,7 +106,7 @@ def repetition_penalty(rewards: Tensor, repetitive: Tensor) -> Tensor:
         >>> repetition_penalty(torch.tensor([0.5, 0.5, 0.0]), torch.tensor([True, False, True]))
         tensor([-0.5000,  0.5000,  0.0000])
     """
-    check_alike("[...]", rewards=rewards, repetitive=repetitive)
+    check_alike("[...]", rewards=rewards, repetitive=(repetitive := beside(rewards, repetitive)))
     rewards = widened(rewards)
     return torch.where((repetitive != 0) & (rewards != 0), rewards - 1, rewards)
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastpref._common.checks import check_integer, check_number
-from fastpref._losses.common import check_alike, widened
+from fastpref._losses.common import beside, check_alike, widened
 from fastpref._losses.rlpr_rewards import group_std
 
 _FORMAT_VERSION = 1
@@ -80,7 +80,7 @@ class StdFilter:
         if rewards.shape[1] < 2:
             raise ValueError("The filter needs at least two rollouts a prompt: rewards must be [prompts, rollouts].")
         if scored is not None:
-            check_alike("[prompts, rollouts]", rewards=rewards, scored=scored)
+            check_alike("[prompts, rollouts]", rewards=rewards, scored=(scored := beside(rewards, scored)))
             std = _std_of_scored(widened(rewards.detach()), scored != 0)
         finite = std.isfinite()
         self._pending += torch.stack([std.masked_fill(~finite, 0), finite]).cpu().double().sum(1)

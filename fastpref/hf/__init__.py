@@ -5,7 +5,7 @@ from fastpref.hf._data.rows import load_rows
 from fastpref.hf._data.scored import stored_logprobs
 from fastpref.hf._reward.model import RewardModel
 from fastpref.hf._rlpr.scorer import RLPRScorer, RLPRScores
-from fastpref.hf._rlpr.tags import rlpr_prompt
+from fastpref.hf._rlpr.text import rlpr_prompt
 from fastpref.hf._scoring.batch import PackedBatch, pack_groups, pack_pairs
 from fastpref.hf._scoring.functions import (
     group_logprobs,

@@ -1,10 +1,14 @@
 """All of `fastpref.hf` that a trainer adapter may use. Adapters import no other module of it."""
 
 from fastpref.hf._data import scored
+from fastpref.hf._data.pairs import tokenize_pairs
 from fastpref.hf._identity import Identity, identity_of, parameters_sha256
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import head_of
-from fastpref.hf._rlpr.scorer import RLPRScorer
+from fastpref.hf._reward.model import RewardModel, as_reward_model, stored_tokenizer
+from fastpref.hf._rlpr.scorer import RLPRScorer, score_through
+from fastpref.hf._rlpr.spans import as_many_on_all_shards
+from fastpref.hf._scoring.batch import PackedBatch
 from fastpref.hf._scoring.heads import HeadOutputs, backbone_states, score_padded
 from fastpref.hf._scoring.request import Pack
 from fastpref.hf._scoring.run import TALLY
@@ -16,13 +20,20 @@ __all__ = [
     "Identity",
     "ModelHandle",
     "Pack",
+    "PackedBatch",
     "RLPRScorer",
+    "RewardModel",
+    "as_many_on_all_shards",
+    "as_reward_model",
     "backbone_states",
     "findings_for",
     "head_of",
     "identity_of",
     "parameters_sha256",
     "score_padded",
+    "score_through",
     "scored",
+    "stored_tokenizer",
+    "tokenize_pairs",
     "transform_of",
 ]

@@ -1,7 +1,8 @@
 """fastpref inside TRL's trainers. Importing this patches nothing."""
 
+from fastpref.trl._model_reward import ModelReward
 from fastpref.trl._patch import patch
 from fastpref.trl._rlpr import RLPRReward
 from fastpref.trl._rlpr_filter import filter_prompts
 
-__all__ = ["RLPRReward", "filter_prompts", "patch"]
+__all__ = ["ModelReward", "RLPRReward", "filter_prompts", "patch"]

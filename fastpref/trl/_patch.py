@@ -13,6 +13,7 @@ from fastpref.trl._fused_head import fuse_head, handle_of, pack_classifier, pool
 from fastpref.trl._groups import keep_groups_together
 from fastpref.trl._hooks import around
 from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
+from fastpref.trl._model_reward import adopt_reward_models
 from fastpref.trl._references import Reference, reference_obstacles, use_precomputed
 from fastpref.trl._settings import SAMPLING_KINDS, Settings, keep_settings, kind_of, stock_class
 
@@ -104,6 +105,7 @@ def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
     if kind == "RewardTrainer":
         pack_classifier(trainer, cores[0], settings)
         return
+    adopt_reward_models(trainer)
     around(trainer, "training_step", _checked_step)
     for core in cores:
         fuse_head(trainer, core, settings, stats=core is cores[0])

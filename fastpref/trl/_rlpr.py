@@ -1,15 +1,14 @@
 """RLPR's reward, as a reward function of TRL's trainers."""
 
 import math
-import warnings
-from collections.abc import Callable
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sized
+from itertools import groupby, islice
 from typing import Any
 
 from accelerate.utils import gather_object
 from transformers import Trainer
 
-from fastpref.hf._adapter import RLPRScorer
+from fastpref.hf._adapter import RLPRScorer, score_through
 
 _LOGGED = ("probability", "scorable", "format_ok", "too_long")
 _BASELINES_AT_ONCE = 1024
@@ -18,8 +17,9 @@ _BASELINES_AT_ONCE = 1024
 class RLPRReward:
     """A reward function for `GRPOTrainer` or `RLOOTrainer`.
 
-    It scores after the very tokens that the trainer prompted the policy with, at the trainer's temperature. The
-    scorer's baselines are saved in the trainer's checkpoints, and a resumed run takes them from there.
+    It scores after the very tokens that the trainer prompted the policy with, at the trainer's temperature. Before
+    the first update it finds the baselines of the trainer's data sets. They are saved in the trainer's checkpoints,
+    and a resumed run takes them from there.
 
     Args:
         scorer: for the model that is being trained.
@@ -53,7 +53,15 @@ class RLPRReward:
         # A prompt's rollouts are adjacent, but a rank may hold only some of them.
         size = math.gcd(*(len(list(run)) for _, run in groupby(zip(prompts, references, strict=True))))
         if trainer is not None:
+            has_own_prompts = getattr(trainer, "rollout_func", None) is not None
+            if has_own_prompts and "prompt_token_ids" not in columns:
+                raise ValueError(
+                    "RLPRReward scores after the policy's own prompt tokens, and TRL does not pass on those of a "
+                    "rollout_func. Have it return its prompt_ids a second time, as 'prompt_token_ids'."
+                )
             self._restore(trainer)
+            if self._saved is None and not has_own_prompts and not getattr(trainer, "environment_factories", None):
+                self.precompute_baselines(trainer)
             prompts = prompts if "prompt_token_ids" in columns else self._as_prompted(trainer, prompts, size)
         # From the ids, because TRL may have parsed the tags out of the text.
         texts = self._scorer.tokenizer.batch_decode(completion_ids, clean_up_tokenization_spaces=False)
@@ -67,23 +75,28 @@ class RLPRReward:
         return scores.rewards.flatten().tolist()
 
     def precompute_baselines(self, trainer: Any) -> None:
-        """Score the baselines of the whole training set now, so that they come from the initial weights.
+        """Find the baselines of the trainer's data sets now. The first call of this function does so by itself.
 
-        Otherwise each comes from the weights at the step that first sees its prompt. Every process must call this.
+        Call it before resuming a run whose checkpoint lacks some, as that of a stream does. Every process must.
 
         Args:
-            trainer: the one that this function rewards for. Its `train_dataset` must have a length.
+            trainer: the one that this function rewards for.
         """
         self._restore(trainer)
-        rows, rank, ranks = trainer.train_dataset, trainer.accelerator.process_index, trainer.accelerator.num_processes
-        # Each process takes as many rows, so that a sharded model's ranks call the scorer together.
-        indices = [min(first + rank, len(rows) - 1) for first in range(0, len(rows), ranks)]
-        for first in range(0, len(indices), _BASELINES_AT_ONCE):
-            batch = rows[indices[first : first + _BASELINES_AT_ONCE]]
-            self._scorer.baselines(self._as_prompted(trainer, batch["prompt"], 1), self._references(batch))
+        rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
+        held_out = trainer.eval_dataset
+        for rows in (trainer.train_dataset, *(held_out.values() if isinstance(held_out, Mapping) else [held_out])):
+            if not isinstance(rows, Sized):  # one row of a stream shows the scorer the initial weights
+                rows = list(islice(rows or (), 0 if trainer.is_in_train else 1))
+            # Each process takes as many rows, so that a sharded model's ranks call the scorer together.
+            indices = [min(first + rank, len(rows) - 1) for first in range(0, len(rows), ranks)]
+            for first in range(0, len(indices), _BASELINES_AT_ONCE):
+                batch = [rows[index] for index in indices[first : first + _BASELINES_AT_ONCE]]
+                prompts = self._as_prompted(trainer, [row["prompt"] for row in batch], 1)
+                self._scorer.baselines(prompts, [self._references(row) for row in batch])
         self._save(trainer)
 
-    def _references(self, columns: dict[str, Any]) -> list[str]:
+    def _references(self, columns: dict[str, Any]) -> Any:
         if self._column not in columns:
             raise ValueError(
                 f"The data set has no column {self._column!r} of reference answers. Pass its name as column=."
@@ -95,12 +108,6 @@ class RLPRReward:
 
         Where the scorer would find the same tokens the prompt is left as it is, and so finds a baseline cached for it.
         """
-        if getattr(trainer, "rollout_func", None) is not None:
-            warnings.warn(
-                "RLPRReward cannot see the prompts' tokens in a rollout_func, and takes the trainer's own. Return "
-                "them a second time, under the key 'prompt_token_ids'.",
-                stacklevel=3,
-            )
         tokens, images, _ = trainer._tokenize_prompts(prompts)
         if images is not None:
             raise ValueError("RLPRReward scores text alone, and these prompts have images.")
@@ -110,11 +117,13 @@ class RLPRReward:
         return found
 
     def _restore(self, trainer: Any) -> None:
-        """Take the trainer's temperature, and the baselines of a checkpoint that it has resumed from."""
+        """Take the trainer's model and temperature, and the baselines of a checkpoint that it has resumed from."""
+        score_through(self._scorer, trainer.model_wrapped)
         self._scorer.match_temperature((trainer.args.generation_kwargs or {}).get("temperature", trainer.temperature))
         saved = trainer.state.stateful_callbacks.get(self._key(trainer))
         if saved is not None and saved is not self._saved:
-            self._add_baselines(saved)
+            self._add_baselines({"checksum": "of weights that are gone"} | saved)  # the last release stored none
+            self._saved = saved
 
     def _save(self, trainer: Any) -> None:
         """Into the trainer's state. Only the first process writes that, so the others' new baselines are gathered."""

@@ -1,24 +1,33 @@
 """RLPR's filter in a `GRPOTrainer` or `RLOOTrainer`."""
 
+import random
+from collections import defaultdict
 from collections.abc import Sized
 from typing import Any, TypeVar
 
+import torch
+from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import TrainerCallback
+from trl.trainer.utils import pad
 
 from fastpref._common.checks import check_integer
 from fastpref._losses.std_filter import StdFilter
-from fastpref.trl._rlpr_batches import Batch, draw_prompts, mask_rows, replace_rows
+from fastpref._trainers.seams import replaced
 from fastpref.trl._settings import kind_of
 
 Trainer = TypeVar("Trainer")
+Batch = dict[str, Any]  # what a trainer has generated, with a row for each rollout
+_TOTAL = "num_items_in_batch"  # the one entry that has no rows
+_REWARD, _KEPT = "rlpr_reward", "rlpr_kept"  # and two of ours
 _STATE_KEY = "fastpref.StdFilter"
+_TOKEN_MEANS = ("cispo", "dapo", "vespo")  # the losses that divide by `_TOTAL`
 
 
 def filter_prompts(trainer: Trainer, std_filter: StdFilter, *, max_rounds: int = 1) -> Trainer:
     """Apply RLPR's filter to each batch that a trainer generates. Returns the trainer.
 
-    A dropped prompt has no token in the loss, and so no part in the policy, entropy or KL term. The logged rewards are
+    The update is that of the kept prompts alone, and a step that keeps none changes no weight. The logged rewards are
     those of all that was sampled. Each batch is one step of the filter, whose state is saved in the trainer's
     checkpoints. Calling this again replaces the filter.
 
@@ -40,6 +49,8 @@ def filter_prompts(trainer: Trainer, std_filter: StdFilter, *, max_rounds: int =
     check_integer("max_rounds", max_rounds, least=1)
     if max_rounds > 1 and not isinstance(own.train_dataset, Sized):
         raise ValueError("max_rounds above 1 draws prompts at random, so the training set cannot be a stream.")
+    if getattr(own, "multi_objective_aggregation", None) == "normalize_then_sum":
+        raise ValueError("filter_prompts judges the sum of the rewards. Use multi_objective_aggregation's default.")
     installed = [callback for callback in own.callback_handler.callbacks if isinstance(callback, _Filtering)]
     filtering = installed[0] if installed else _Filtering(own)
     filtering.std_filter, filtering.max_rounds = std_filter, max_rounds
@@ -53,7 +64,7 @@ class _Filtering(TrainerCallback):
     max_rounds: int
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._step_has_tokens = trainer, False
+        self._trainer, self._step_has_tokens, self._optimizer = trainer, False, None
         self._stock_rewards, trainer._calculate_rewards = trainer._calculate_rewards, self._record_rewards
         self._stock_generate = trainer._generate_and_score_completions
         trainer._generate_and_score_completions = self._generate_filtered
@@ -72,11 +83,11 @@ class _Filtering(TrainerCallback):
         rounds, kept, step = 1, int(keep.sum()), self.std_filter.state_dict()["step"]
         while rounds < self.max_rounds and not keep.all():
             # The seed makes every process draw the same prompts, and a resumed run too.
-            donor, usable = self._sample(draw_prompts(trainer, len(keep), f"{trainer.args.seed} {step} {rounds}"))
+            donor, usable = self._sample(_draw_prompts(trainer, len(keep), f"{trainer.args.seed} {step} {rounds}"))
             rounds, kept = rounds + 1, kept + int(usable.sum())
             targets, sources = (~keep).nonzero()[:, 0].tolist(), usable.nonzero()[:, 0].tolist()
             targets, sources = targets[: len(sources)], sources[: len(targets)]
-            batch, keep[targets] = replace_rows(trainer, batch, targets, donor, sources), True
+            batch, keep[targets] = _replace_rows(trainer, batch, targets, donor, sources), True
 
         figures = {"kept": kept / (rounds * len(keep)), "threshold": self.std_filter.threshold}
         if self.max_rounds > 1:
@@ -85,36 +96,113 @@ class _Filtering(TrainerCallback):
             trainer._metrics["train"][f"rlpr/{name}"].append(value)
         self.std_filter.step()
         trainer.state.stateful_callbacks[_STATE_KEY] = self.std_filter.state_dict()
-        return mask_rows(trainer, batch, keep)
+        return _mask_rows(trainer, _normalized(trainer, batch, keep), keep)
 
     def _sample(self, examples: list[dict[str, Any]]) -> tuple[Batch, Tensor]:
-        """A generated batch, and which rollouts of all processes are kept."""
-        batch, group = self._stock_generate(examples), self._trainer.num_generations
-        rewards = self._rewards.cpu().view(-1, group, self._rewards.shape[1])
-        totals = (rewards * self._trainer.reward_weights.cpu()).nansum(2)
-        return batch, self.std_filter.keep(totals, scored=~rewards.isnan().all(2)).repeat_interleave(group)
+        """A generated batch that is not yet normalised as a whole, and which rollouts of all processes are kept."""
+        trainer = self._trainer
+        unscaled = {"scale_rewards": "none"} if getattr(trainer, "scale_rewards", None) == "batch" else {}
+        with replaced(trainer, **unscaled, normalize_advantages=False):
+            batch = self._stock_generate(examples)
+        rewards = self._rewards.cpu().view(-1, trainer.num_generations, self._rewards.shape[1])
+        totals, scored = (rewards * trainer.reward_weights.cpu()).nansum(2), ~rewards.isnan().all(2)
+        own = totals.where(scored, torch.nan).flatten()[_own_rows(trainer, totals.numel())]
+        keep = self.std_filter.keep(totals, scored=scored).repeat_interleave(trainer.num_generations)
+        return batch | {_REWARD: own.to(batch["advantages"].device)}, keep
 
     def _loss_of_kept(self, model: Any, inputs: Batch, *arguments: Any, **keywords: Any) -> Tensor:
+        """TRL's means count the dropped rows, and the micro-batches that hold no other. This makes up for both."""
         trainer = self._trainer
         if not trainer.model.training:
             return self._stock_loss(model, inputs, *arguments, **keywords)
-        if trainer.accelerator.gather(inputs["completion_mask"].sum()).any():
-            self._step_has_tokens = True
-            return self._stock_loss(model, inputs, *arguments, **keywords)
-        # DDP and FSDP still need this backward pass. But TRL would log an entropy and a KL of 0 for it.
-        logged = trainer._metrics["train"]
-        trainer._metrics["train"] = type(logged)(list)
-        try:
-            return self._stock_loss(model, inputs, *arguments, **keywords) * 0
-        finally:
-            trainer._metrics["train"] = logged
+        shares = [each[_KEPT].float().mean() for each in (inputs, *trainer._buffered_inputs)]
+        kept = trainer.accelerator.gather(torch.stack(shares)[None]).cpu()  # [processes, 1 + micro-batches]
+        if not kept[:, 0].any():  # DDP and FSDP still need this backward pass. But TRL would log an entropy of 0.
+            with replaced(trainer, _metrics={"train": defaultdict(list)}):
+                return self._stock_loss(model, inputs, *arguments, **keywords) * 0
+        self._step_has_tokens = True
+        # Entropy, a router's loss and "bnpo" are means within a micro-batch. The rest must not gain that factor.
+        rows, batches = float(kept[:, 1:].mean()), float(kept[:, 1:].bool().float().mean())
+        loss_type, beta = getattr(trainer, "loss_type", "grpo"), trainer.beta
+        if loss_type in _TOKEN_MEANS:
+            inputs = inputs | {_TOTAL: inputs[_TOTAL] / batches}
+        elif loss_type != "bnpo":
+            inputs, beta = inputs | {"advantages": inputs["advantages"] * (batches / rows)}, beta * batches / rows
+        with replaced(trainer, beta=beta):
+            return self._stock_loss(model, inputs, *arguments, **keywords) / batches
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if _STATE_KEY in state.stateful_callbacks:
             self.std_filter.load_state_dict(state.stateful_callbacks[_STATE_KEY])
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        optimizer, self._step_has_tokens = self._trainer.optimizer, False
+        while hasattr(optimizer, "optimizer"):  # inside Accelerate's and DeepSpeed's
+            optimizer = optimizer.optimizer
+        if optimizer is not self._optimizer:
+            self._optimizer = optimizer
+            optimizer.register_step_pre_hook(self._skip_an_empty_step)
+
+    def _skip_an_empty_step(self, optimizer: torch.optim.Optimizer, *unused: Any) -> None:
         """Momentum and weight decay move a weight whose gradient is 0, but not one whose gradient is None."""
-        if not self._step_has_tokens and self._trainer.accelerator.scaler is None:  # which must find gradients
-            self._trainer.model.zero_grad(set_to_none=True)
-        self._step_has_tokens = False
+        if not self._step_has_tokens and self._trainer.is_in_train:
+            optimizer.zero_grad(set_to_none=True)
+
+
+def _normalized(trainer: Any, batch: Batch, keep: Tensor) -> Batch:
+    """Apply the trainer's normalisation across the batch, if it has one, with the statistics of the kept rows."""
+    advantages, rewards = batch["advantages"], batch.pop(_REWARD)
+    by_rewards = getattr(trainer, "scale_rewards", None) == "batch"
+    if not (keep.any() and (by_rewards or getattr(trainer, "normalize_advantages", False))):
+        return batch
+    values = trainer.accelerator.gather(rewards if by_rewards else advantages + 0 * rewards).cpu()[keep]
+    # The advantages of a group add up to 0, so there is no mean to take from them.
+    return batch | {"advantages": advantages / (values[~values.isnan()].std().item() + 1e-4)}
+
+
+def _own_rows(trainer: Any, rows: int) -> slice:
+    """This process's part of the rows of all processes."""
+    size, rank = rows // trainer.accelerator.num_processes, trainer.accelerator.process_index
+    return slice(rank * size, (rank + 1) * size)
+
+
+def _draw_prompts(trainer: Any, rows: int, seed: str) -> list[dict[str, Any]]:
+    """This process's part of `rows` examples, in the layout of the trainer's own batches."""
+    data, group = trainer.train_dataset, trainer.num_generations
+    drawn = random.Random(seed).sample(range(len(data)), rows // group)
+    return [data[drawn[row // group]] for row in range(rows)[_own_rows(trainer, rows)]]
+
+
+def _replace_rows(trainer: Any, batch: Batch, targets: list[int], donor: Batch, sources: list[int]) -> Batch:
+    """`batch`, with the donor's rows `sources` at `targets`. Both count the rows of all processes, in rising order."""
+    if "pixel_values" in batch or "pixel_values" in donor:
+        raise ValueError("filter_prompts cannot resample prompts with images. Leave max_rounds at 1.")
+    keys, size = [key for key in batch if key != _TOTAL], len(batch["advantages"])
+    own = _own_rows(trainer, size * trainer.accelerator.num_processes)
+    given = [row - own.start for row in sources if own.start <= row < own.stop]
+    moved = gather_object([{key: donor[key][row].to("cpu", copy=True) for key in keys} for row in given])
+    arrivals = {target - own.start: row for target, row in zip(targets, moved, strict=True)}
+
+    def column(key: str) -> Tensor:
+        rows = [arrivals[i][key].to(row.device) if i in arrivals else row for i, row in enumerate(batch[key])]
+        if rows[0].ndim == 0:
+            return torch.stack(rows)
+        return pad(rows, -1 if key == "sampling_mask" else 0, "left" if key.startswith("prompt_") else "right")
+
+    return batch | {key: column(key) for key in keys}
+
+
+def _mask_rows(trainer: Any, batch: Batch, keep: Tensor) -> Batch:
+    """`batch`, in which the rows that are not kept have no token in the loss. `keep` covers all processes."""
+    dropped, batch = ~keep[_own_rows(trainer, len(keep))].to(batch["advantages"].device), dict(batch)
+    for key in batch.keys() & {"completion_mask", "advantages", "old_logps"}:
+        batch[key] = batch[key].masked_fill(dropped.view(-1, *[1] * (batch[key].ndim - 1)), 0)
+    if "pixel_values" not in batch:
+        # Nor does the prompt reach a router's auxiliary loss. Its last token stays, since a row must not be empty.
+        batch["prompt_mask"] = batch["prompt_mask"].clone()
+        batch["prompt_mask"][dropped, :-1] = 0
+    batch[_KEPT] = ~dropped
+    if _TOTAL in batch:
+        tokens = batch["completion_mask"] * batch.get("tool_mask", 1)
+        batch[_TOTAL] = trainer.accelerator.gather(tokens.sum()).sum()
+    return batch

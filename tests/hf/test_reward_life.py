@@ -1,6 +1,7 @@
 """A reward model in the real `Trainer`, Accelerate, PEFT and `RewardTrainer`: every step gives the same rewards."""
 
 import copy
+import importlib.util
 import json
 
 import accelerate
@@ -245,14 +246,66 @@ def test_a_float32_adapter_on_a_bfloat16_model(base, tmp_path):
 
 def test_an_adapter_that_could_not_be_opened_again_is_not_saved(base, tmp_path):
     merged = hf.RewardModel(with_lora(language_model(base))).merge_and_unload()
-    thawed = hf.RewardModel(with_lora(language_model(base))).requires_grad_()
-    for model in (hf.RewardModel(with_lora(tiny())), put_on_backbone(merged), thawed):
+    thawed, trained = hf.RewardModel(with_lora(language_model(base))), WAYS["whole"](base)
+    thawed.backbone.norm.weight.data += 1e-6
+    trained.backbone.layers[1].mlp.up_proj.weight.data[3, 5] += 1e-6
+    for model in (hf.RewardModel(with_lora(tiny())), put_on_backbone(merged), thawed, put_on_backbone(trained)):
         expected = model(IDS)
         for write in (model.save_pretrained, model.export):
             with pytest.raises(ValueError, match=r"merge_and_unload\(\)"):
                 write(tmp_path / "out")
         model.merge_and_unload().save_pretrained(tmp_path / "merged")
         assert_values(load(tmp_path / "merged")(IDS), expected)
+
+
+def test_peft_s_own_save_refuses_a_base_that_was_trained(base, tmp_path):
+    (trained := WAYS["whole"](base)).backbone.norm.weight.data *= 2
+    model = peft.get_peft_model(copy.deepcopy(trained), lora(init_lora_weights=False))
+    with pytest.raises(ValueError, match=r"norm.weight is no longer the one in.*merge_and_unload"):
+        model.save_pretrained(folder := tmp_path / "adapter")
+    for given, message in ((None, "Pass base="), (base, "other weights")):
+        with pytest.raises(ValueError, match=message):
+            load(folder, base=given)
+    assert_values(load(folder, base=trained)(IDS), model(IDS))
+
+
+@pytest.mark.parametrize("way", ["outside", "inside"])
+def test_an_adapter_is_refused_on_a_base_that_has_changed(base, tmp_path, way):
+    ADAPTED[way](base).save_pretrained(folder := tmp_path / "adapter")
+    for other in (language_model(base, rms_norm_eps=0.1), tiny(vocab_size=260)):
+        other.save_pretrained(tmp_path / "other")
+        for given in (tmp_path / "other", language_model(tmp_path / "other")):
+            with pytest.raises(ValueError, match=r"trained on one with (rms_norm_eps=1e-06 in place|other weights)"):
+                load(folder, base=given)
+    stored = json.loads((path := folder / "adapter_config.json").read_text())
+    stored["auto_mapping"]["fastpref"]["format_version"] = 3
+    path.write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match="format version 3"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda base: language_model(base, rms_norm_eps=0.1, attn_implementation="eager"),
+        lambda base: language_model(base, dtype=torch.bfloat16).float(),
+        lambda base: language_model(base).bfloat16(),
+    ],
+    ids=["settings", "widened", "rounded frequencies"],
+)
+def test_an_adapter_comes_back_on_its_base_as_that_was_loaded(base, tmp_path, prepare):
+    model, ids = hf.RewardModel(with_lora(prepare(base))), torch.randint(200, (2, 60))
+    model.save_pretrained(tmp_path / "adapter")
+    assert torch.equal(load(tmp_path / "adapter")(ids), model(ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("inside", [-0.206826, 0.059909]), ("state", [-0.206826, 0.059909]), ("outside", [0.041546, -0.781269])],
+)
+def test_adapters_of_version_1_still_open(monkeypatch, name, expected):
+    monkeypatch.chdir(ROOT / "tests" / "stored" / "reward_adapter_1")  # they name their base from there
+    assert_values(load(name, config="base" if name == "state" else None)(IDS), expected)
 
 
 def test_a_damaged_or_orphaned_adapter_is_refused(base, tmp_path):
@@ -301,14 +354,20 @@ def test_qlora(base, tmp_path, way):
     (expected := (model := second(first(quantized())).train())(IDS)).sum().backward()
     assert all(x.grad.any() for x in model.parameters() if x.requires_grad)
     model.save_pretrained(tmp_path / "adapter")
-    assert_values(load(tmp_path / "adapter", base=quantized()).train()(IDS), expected)
-    load(tmp_path / "adapter").merge_and_unload().export(tmp_path / "exported")
+    for given in (None, quantized()):
+        assert_values(load(tmp_path / "adapter", base=given).train()(IDS), expected)
+    load(tmp_path / "adapter", base=language_model(base)).merge_and_unload().export(tmp_path / "exported")
     (merged := model.merge_and_unload()).save_pretrained(tmp_path / "merged")
     assert_values(load(tmp_path / "merged").train()(IDS), merged(IDS))
     with pytest.raises(ValueError, match="quantized backbone cannot be exported"):
         merged.export(tmp_path / "refused")
+    again = hf.RewardModel(with_lora(with_lora(quantized()).merge_and_unload()))
+    with pytest.raises(ValueError, match="no longer the one in"):
+        again.save_pretrained(tmp_path / "refused")
 
 
 @pytest.mark.slow
 def test_in_two_processes(base):
-    assert torchrun(ROOT / "tests" / "ranks" / "reward.py", base).stdout.count("passed") == 2
+    strategies = ["fsdp2", *(["zero3"] if importlib.util.find_spec("deepspeed") else [])]
+    done = torchrun(ROOT / "tests" / "ranks" / "reward.py", base, *strategies, DS_ACCELERATOR="cpu")
+    assert done.stdout.count("passed") == 2

@@ -1,5 +1,7 @@
 """`RewardModel`: pooling, packed pairs and checkpoints."""
 
+import io
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fastpref import hf
+from fastpref._tools.tiny import byte_tokenizer
 from fastpref.hf._reward import saving
 from tests.support import families, sweep
 from tests.support.helpers import ROOT, assert_gradient, assert_values
@@ -84,6 +87,44 @@ def test_save_load_and_export(tmp_path, family, dtype):
 def test_a_checkpoint_of_format_1_still_loads():
     model = hf.RewardModel.from_pretrained(ROOT / "tests" / "stored" / "reward_model_1")
     assert_values(model(IDS), [-0.20916, -0.32061])
+
+
+@pytest.mark.parametrize(("pad", "size"), [(1, 258), (None, 260)], ids=["pad is EOS, full table", "no pad"])
+def test_an_export_pads_with_a_token_that_ends_no_sequence(tmp_path, pad, size):
+    model, tokenizer = reward_model(vocab_size=size, pad_token_id=pad), byte_tokenizer()
+    tokenizer.pad_token = pad and tokenizer.eos_token
+    for options in ({"pad_token_id": 1}, {"tokenizer": tokenizer, "pad_token_id": 1}, {})[: 3 if pad else 2]:
+        with pytest.raises(ValueError, match="one token early"):
+            model.export(tmp_path, **options)
+    model.export(tmp_path, tokenizer=tokenizer)
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    texts, stored = ["Ice.<eos>", "A longer text.<eos>"], transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert classifier.config.pad_token_id == stored.pad_token_id != tokenizer.pad_token_id
+    batch = stored(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
+    expected = torch.cat([model(torch.tensor([tokenizer.encode(text)])) for text in texts])
+    assert_values(classifier(**batch).logits[:, 0], expected)
+
+
+def test_pickles_of_the_last_release_open_and_new_ones_name_nothing_private():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=258, tie_word_embeddings=True, **sizes))
+    modules = set()
+
+    class Unpickler(pickle.Unpickler):  # the file only names Transformers' objects, whose pickles change
+        persistent_load = {"model": model.eval(), "decoder": model.model, "tokenizer": byte_tokenizer()}.get
+
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    stored = Unpickler(io.BytesIO((ROOT / "tests" / "stored" / "reward_objects_1.pickle").read_bytes())).load()
+    model.load_state_dict(stored["weights"])
+    modules.clear()
+    for each in (stored, Unpickler(io.BytesIO(pickle.dumps(stored))).load()):
+        assert_values(each["RewardModel"](torch.tensor([[5, 6, 7, 1], [8, 9, 3, 1]])), stored["rewards"])
+        assert_values(each["RLPRScorer"](["Q"], [["<answer>1</answer>"]], ["1"]).rewards, stored["scores"])
+    public = {type(stored[name]).__module__ for name in ("RewardModel", "RLPRScorer", "RLPRReward")}
+    assert {name for name in modules if name.startswith("fastpref")} <= {"fastpref.hf", *public}
 
 
 def test_a_sharded_classifier(tmp_path):

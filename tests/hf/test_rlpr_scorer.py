@@ -1,8 +1,10 @@
 """`RLPRScorer` against plain passes over texts that are written out in full."""
 
+import copy
 import itertools
 import json
 import math
+import pickle
 from pathlib import Path
 
 import pytest
@@ -233,6 +235,22 @@ def test_a_baseline_that_is_nan_or_too_long_is_not_cached(model):
     assert scorer.state_dict()["baselines"] == {}
     weight[spoiled] = 1
     assert_values(scorer.baselines(["R"], ["1"]), [plain(model, byte_tokenizer(), "R ", "1")], 1e-6)
+
+
+def test_a_late_prompt_gets_its_baseline_from_the_initial_weights(model):
+    initial, scorer = copy.deepcopy(model), hf.RLPRScorer(model, byte_tokenizer())
+    scorer(["Q"], [[THOUGHT]], ["1"])
+    model.lm_head.weight.data *= 2
+    expected = plain(initial, byte_tokenizer(), "R ", "1"), plain(model, byte_tokenizer(), f"R{THOUGHT} ", "1")
+    resumed, helped = (hf.RLPRScorer(model, byte_tokenizer(), initial_model=each) for each in (None, initial))
+    for each in (resumed, helped):
+        each.load_state_dict(scorer.state_dict())
+    for each in (pickle.loads(pickle.dumps(scorer)), scorer, helped):
+        scores = each(["R"], [[THOUGHT]], ["1"])
+        assert (scores.baseline.item(), scores.probability.item()) == pytest.approx(expected, rel=1e-5)
+    resumed(["Q"], [[THOUGHT]], ["1"])
+    with pytest.raises(ValueError, match="initial weights"):
+        resumed(["R"], [[THOUGHT]], ["1"])
 
 
 STORED = {"format_version": 1, "temperature": 0.6, "aggregation": "mean_prob"}

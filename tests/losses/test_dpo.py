@@ -228,8 +228,8 @@ def test_what_would_not_add_up_is_refused(options, message):
         fastpref.dpo_loss(torch.zeros(2), torch.zeros(2), chosen_lengths=torch.ones(2), num_pairs=4, **options)
 
 
-def test_a_token_count_alone_is_reported():
-    with pytest.warns(UserWarning, match="Pass num_pairs too"):
+def test_a_token_count_alone_is_refused():
+    with pytest.raises(ValueError, match="Pass num_pairs too"):
         fastpref.dpo_loss(torch.zeros(2), torch.zeros(2), loss_type="cpo", chosen_lengths=torch.ones(2), num_tokens=4)
 
 

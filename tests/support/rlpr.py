@@ -1,14 +1,12 @@
-"""What the RLPR tests share. Run by torchrun, it checks RLPR on TRL's trainers in two processes."""
+"""What the RLPR tests share."""
 
 import json
-import os
-import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 import transformers
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fastpref
 from fastpref._tools.tiny import byte_tokenizer
@@ -27,11 +25,13 @@ def with_bos():
     return tokenizer
 
 
-def scripted(folder, prompts, reward, *, kind="GRPO", family="llama", **settings):
+def scripted(folder, prompts, reward, *, kind="GRPO", family="llama", stream=False, lora=False, **settings):
     """A trainer on `prompts` in order, whose two rollouts of a prompt depend on that prompt alone."""
     import datasets
+    import peft
     import trl
 
+    unset_hf_deepspeed_config()  # or the last trainer's would shard the model that is about to be saved
     torch.manual_seed(0)
     tiny(family, vocab_size=260).save_pretrained(saved := folder / "model")
     if torch.distributed.is_initialized():  # only rank 0 writes
@@ -49,8 +49,10 @@ def scripted(folder, prompts, reward, *, kind="GRPO", family="llama", **settings
     defaults |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "max_completion_length": 1}
     config = getattr(trl, f"{kind}Config")(folder / "run", **defaults | settings)
     data = datasets.Dataset.from_list([{"prompt": prompt, "reference": "7"} for prompt in prompts])
+    parts = {"train_dataset": data.to_iterable_dataset() if stream else data, "eval_dataset": data}
+    parts["peft_config"] = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
     trainer = getattr(trl, f"{kind}Trainer")(
-        model, reward(model, tokenizer), config, train_dataset=data, eval_dataset=data, processing_class=tokenizer
+        model, reward(model, tokenizer), config, processing_class=tokenizer, **parts
     )
     generate = trainer._generate_single_turn
 
@@ -102,6 +104,10 @@ def assert_same_update(trainer, other):
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+def baselines_of(trainer):
+    return trainer.state.stateful_callbacks["fastpref.RLPRReward.reference.0"]["baselines"]
+
+
 def assert_baselines_resume(folder, **settings):
     """The second epoch's rewards need the first one's baselines, from before the weights moved."""
 
@@ -109,7 +115,7 @@ def assert_baselines_resume(folder, **settings):
         steps = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "learning_rate": 1.0}
         trainer = scripted(folder, ["A", "Be", "Cee", "Deed"], rlpr_reward, **steps, **settings)
         trainer.train(resume)
-        return trainer, trainer.state.stateful_callbacks["fastpref.RLPRReward.reference.0"]["baselines"]
+        return trainer, baselines_of(trainer)
 
     whole, baselines = run()
     checkpoint = folder / "run" / "checkpoint-2"
@@ -120,38 +126,3 @@ def assert_baselines_resume(folder, **settings):
     assert restored == baselines
     rewards = [[entry["reward"] for entry in each.state.log_history[2:4]] for each in (resumed, whole)]
     assert rewards[0] == pytest.approx(rewards[1], abs=1e-6)
-
-
-def two_ranks(folder):
-    torch.distributed.init_process_group("gloo")
-    assert_baselines_resume(folder / "resume", per_device_train_batch_size=2)
-
-    # Three groups of two lie over two ranks of three rows, so one group is split between them.
-    sizes = {"per_device_train_batch_size": 3}
-    trainer = scripted(folder / "filled", ["flat", "flat too", "Cee", "Dee"], by_prompt, **sizes)
-    fastpref.trl.filter_prompts(fastpref.trl.patch(trainer), strict_filter(), max_rounds=5)
-    generate, batches = trainer._generate_and_score_completions, []
-    trainer._generate_and_score_completions = lambda rows: batches.append(generate(rows)) or batches[-1]
-    found = trained(trainer)
-    ids, mask = batches[0]["prompt_ids"], batches[0]["prompt_mask"].bool()
-    texts = [with_bos().decode(row[keep], skip_special_tokens=True) for row, keep in zip(ids, mask, strict=True)]
-    torch.distributed.all_gather_object(everyone := [None, None], texts)
-    prompts = everyone[0] + everyone[1]
-    assert prompts[0::2] == prompts[1::2]
-    assert set(prompts) <= {"Cee", "Dee"}
-    torch.testing.assert_close(found, trained(scripted(folder / "plain", prompts[0::2], by_prompt, **sizes)))
-
-    # Rank 0 holds only a dropped prompt.
-    trainer = scripted(folder / "idle", ["flat", "Be"], by_prompt, per_device_train_batch_size=2)
-    plain = scripted(folder / "alone", ["Be"], by_prompt, per_device_train_batch_size=1)
-    assert_same_update(fastpref.trl.filter_prompts(trainer, strict_filter()), plain)
-
-    trainer = scripted(folder / "ahead", ["A", "Be", "Cee"], rlpr_reward, per_device_train_batch_size=2)
-    trainer.reward_funcs[0].precompute_baselines(trainer)
-    assert len(trainer.state.stateful_callbacks["fastpref.RLPRReward.reference.0"]["baselines"]) == 3
-
-
-if __name__ == "__main__":
-    two_ranks(Path(sys.argv[1]))
-    print("passed", flush=True)
-    os._exit(0)  # gloo can abort while the interpreter shuts down

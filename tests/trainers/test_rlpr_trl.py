@@ -1,5 +1,6 @@
 """RLPR's reward and filter inside TRL's trainers."""
 
+import importlib.util
 import math
 from functools import partial
 
@@ -12,6 +13,7 @@ from tests.support.helpers import torchrun
 from tests.support.rlpr import (
     assert_baselines_resume,
     assert_same_update,
+    baselines_of,
     by_prompt,
     response,
     rlpr_reward,
@@ -22,6 +24,7 @@ from tests.support.rlpr import (
 )
 
 pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
 pytestmark = pytest.mark.slow
 CHAT = [{"role": "user", "content": "Q"}]
 
@@ -69,7 +72,7 @@ def test_a_rollout_function_gives_its_own_prompt_tokens(tmp_path):
         return trainer.state.log_history[0]["rlpr/probability"] / expected
 
     assert probability(prompt_token_ids=[[5, 6]] * 4) == pytest.approx(1)
-    with pytest.warns(UserWarning, match="prompt_token_ids"):
+    with pytest.raises(ValueError, match="prompt_token_ids"):
         probability()
 
 
@@ -87,15 +90,36 @@ def test_baselines_are_saved_with_the_checkpoint(tmp_path):
     assert_baselines_resume(tmp_path)
 
 
-def test_precomputed_baselines_are_the_ones_that_training_uses(tmp_path):
-    chats = [[{"role": "user", "content": text}] for text in ("A", "Be", "Cee", "Deed")]
-    trainer = scripted(tmp_path, chats, rlpr_reward, max_steps=2, temperature=0.7, chat_template_kwargs={"hint": "!"})
-    initial = hf.RLPRScorer(trainer.model, with_bos(), temperature=0.7, chat_template_kwargs={"hint": "!"})
-    expected = sorted(initial.baselines(chats, ["7"] * 4).tolist())
-    trainer.reward_funcs[0].precompute_baselines(trainer)
+CHATS = [[{"role": "user", "content": text}] for text in ("A", "Be", "Cee", "Deed", "Unseen")]
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"stream": True, "lora": True, "kind": "RLOO"}], ids=str)
+def test_baselines_come_from_the_initial_weights(tmp_path, options):
+    shared = {"temperature": 0.7, "chat_template_kwargs": {"hint": "!"}}
+    trainer = scripted(tmp_path, CHATS[:4], rlpr_reward, max_steps=2, learning_rate=1.0, **shared, **options)
+    expected = hf.RLPRScorer(trainer.model, with_bos(), **shared).baselines(CHATS, ["7"] * 5).tolist()
+    trainer.eval_dataset = None
     trainer.train()
-    saved = trainer.state.stateful_callbacks["fastpref.RLPRReward.reference.0"]["baselines"]
-    assert sorted(saved.values()) == pytest.approx(expected, rel=1e-5)
+    trainer.evaluate(datasets.Dataset.from_list([{"prompt": CHATS[4], "reference": "7"}]))
+    assert sorted(baselines_of(trainer).values()) == pytest.approx(sorted(expected), rel=1e-5)
+    later = hf.RLPRScorer(trainer.model, with_bos(), **shared).baselines(CHATS, ["7"] * 5).tolist()
+    assert later != pytest.approx(expected, rel=5e-4)
+
+
+def test_a_resumed_stream_needs_the_initial_weights(tmp_path):
+    def build():
+        trainer = scripted(
+            tmp_path, CHATS[:4], rlpr_reward, stream=True, max_steps=2, save_strategy="steps", save_steps=1
+        )
+        trainer.eval_dataset = None
+        return trainer
+
+    (whole := build()).train()
+    with pytest.raises(ValueError, match=r"initial weights.*precompute_baselines"):
+        build().train(checkpoint := str(tmp_path / "run" / "checkpoint-1"))
+    (resumed := build()).reward_funcs[0].precompute_baselines(resumed)
+    resumed.train(checkpoint)
+    assert baselines_of(resumed) == pytest.approx(baselines_of(whole), rel=1e-5)
 
 
 def with_a_moved_reference(trainer):
@@ -105,9 +129,21 @@ def with_a_moved_reference(trainer):
     return trainer
 
 
-@pytest.mark.parametrize("patch", [None, {}, {"pack": True}], ids=str)
+ALL_TERMS = {"entropy_coef": 0.1, "beta": 0.1}
+
+
 @pytest.mark.parametrize(
-    "settings", [{"entropy_coef": 0.1, "beta": 0.1}, {"num_iterations": 2, "max_steps": 2}], ids=str
+    ("settings", "patch"),
+    [
+        (ALL_TERMS, {}),
+        ({"num_iterations": 2, "max_steps": 2}, {"pack": True}),
+        (ALL_TERMS | {"loss_type": "grpo", "scale_rewards": "batch"}, None),
+        (ALL_TERMS | {"loss_type": "dr_grpo"}, {"pack": True}),
+        ({"loss_type": "sapo"}, None),
+        ({"kind": "RLOO", "beta": 0.1}, {"pack": True}),
+        ({"kind": "RLOO", "normalize_advantages": True}, None),
+    ],
+    ids=str,
 )
 def test_a_dropped_prompt_has_no_part_in_the_update(tmp_path, settings, patch):
     trainer = with_a_moved_reference(scripted(tmp_path, ["flat", "Be"], by_prompt, **settings))
@@ -120,30 +156,34 @@ def test_a_dropped_prompt_has_no_part_in_the_update(tmp_path, settings, patch):
     assert log["reward_std"] == pytest.approx(torch.tensor([0.5, 0.6, 0, 1]).std().item())
 
 
-@pytest.mark.parametrize("pack", [False, True])
-def test_a_micro_batch_of_dropped_rows_changes_neither_the_update_nor_the_entropy(tmp_path, pack):
-    sizes = {"per_device_train_batch_size": 2, "beta": 0.1}
+@pytest.mark.parametrize(
+    ("pack", "settings"),
+    [(False, {"entropy_coef": 0.1}), (True, {}), (True, {"loss_type": "grpo"}), (False, {"kind": "RLOO"})],
+    ids=str,
+)
+def test_a_micro_batch_of_dropped_rows_changes_neither_the_update_nor_the_entropy(tmp_path, pack, settings):
+    sizes = {"per_device_train_batch_size": 2, "beta": 0.1} | settings
     trainer = scripted(tmp_path, ["flat", "Be", "flat too"], by_prompt, gradient_accumulation_steps=3, **sizes)
     fastpref.trl.patch(fastpref.trl.filter_prompts(with_a_moved_reference(trainer), strict_filter()), pack=pack)
     assert_same_update(trainer, alone := with_a_moved_reference(scripted(tmp_path, ["Be"], by_prompt, **sizes)))
     assert trainer.state.log_history[0]["entropy"] == pytest.approx(alone.state.log_history[0]["entropy"], rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    "settings", [{"kind": "RLOO", "beta": 0.1}, {"family": "mixtral", "router_aux_loss_coef": 1.0}]
-)
-def test_the_update_does_not_depend_on_what_was_dropped(tmp_path, settings):
+def test_a_router_s_loss_does_not_depend_on_what_was_dropped(tmp_path):
+    settings = {"family": "mixtral", "router_aux_loss_coef": 1.0}
     trainers = (scripted(tmp_path, [dropped, "Be"], by_prompt, **settings) for dropped in ("flat:", "a flat one:"))
     assert_same_update(*(fastpref.trl.filter_prompts(with_a_moved_reference(t), strict_filter()) for t in trainers))
 
 
-@pytest.mark.parametrize("patch", [None, {"pack": True}], ids=str)
-def test_a_step_that_keeps_nothing_leaves_the_weights_alone(tmp_path, patch):
+@pytest.mark.parametrize("scaled", [False, True], ids=["packed", "with float16's loss scaling"])
+def test_a_step_that_keeps_nothing_leaves_the_weights_alone(tmp_path, scaled):
     def run(steps):
         settings = {"optim": "adamw_torch", "weight_decay": 0.1, "entropy_coef": 0.1, "beta": 0.1}
         trainer = scripted(tmp_path, ["A", "Be", "flat", "flat too"], by_prompt, max_steps=steps, **settings)
-        if patch is not None:
-            fastpref.trl.patch(trainer, **patch)
+        if scaled:
+            trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
+        else:
+            fastpref.trl.patch(trainer, pack=True)
         return trained(fastpref.trl.filter_prompts(trainer, strict_filter())), trainer.state.log_history[steps - 1]
 
     (first, _), (second, log) = run(1), run(2)
@@ -153,7 +193,9 @@ def test_a_step_that_keeps_nothing_leaves_the_weights_alone(tmp_path, patch):
     assert "entropy" not in log
 
 
-@pytest.mark.parametrize("settings", [{"entropy_coef": 0.1, "beta": 0.1}, {"kind": "RLOO"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"entropy_coef": 0.1, "beta": 0.1, "scale_rewards": "batch"}, {"kind": "RLOO"}], ids=str
+)
 def test_resampling_fills_the_batch(tmp_path, settings):
     trainer = with_a_moved_reference(scripted(tmp_path, ["flat", "Be", "a longer one"], by_prompt, **settings))
     loader = trainer.get_train_dataloader()
@@ -198,4 +240,5 @@ def test_the_filter_resumes(tmp_path):
 
 
 def test_two_processes(tmp_path):
-    assert torchrun("tests/support/rlpr.py", tmp_path).stdout.count("passed") == 2
+    strategies = ["fsdp2", *(["zero3"] if importlib.util.find_spec("deepspeed") else [])]
+    assert torchrun("tests/ranks/rlpr.py", tmp_path, *strategies, DS_ACCELERATOR="cpu").stdout.count("passed") == 2

@@ -9,15 +9,12 @@ import dataclasses
 import json
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fastpref.hf._reward.decoder import State, refuse_tensors
-from fastpref.hf._reward.head import HEAD_NAMES, ScalarHead, weight_of
+from fastpref.hf._reward.decoder import HEAD_NAMES, State, refuse_tensors, weight_of
 
 SETTINGS = "peft_settings"  # the reward model's buffer that holds `AdapterSettings`
 _PREFIX = "base_model.model."
@@ -92,8 +89,8 @@ def merge(module: nn.Module) -> None:
         merge(child)
 
 
-def write_adapter(settings: AdapterSettings, decoder: Any, head: Tensor, base: str, folder: Path) -> None:
-    """In PEFT's format, as a classifier's adapter unless it was made on a `RewardModel`."""
+def detach_adapter(settings: AdapterSettings, decoder: Any, head: Tensor, base: str) -> tuple[Any, State]:
+    """PEFT's configuration and tensors, as a classifier's adapter unless it was made on a `RewardModel`."""
     import peft
 
     name, config = settings.only()
@@ -103,10 +100,7 @@ def write_adapter(settings: AdapterSettings, decoder: Any, head: Tensor, base: s
     config.modules_to_save = kept
     host = _host(decoder, f"{_PREFIX}{settings.path}".rstrip("."))
     host.peft_config = {name: config}
-    tensors = peft.get_peft_model_state_dict(host, adapter_name=name) | {f"{_PREFIX}{head_name}.weight": head}
-    tensors = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    config.save_pretrained(folder)
+    return config, peft.get_peft_model_state_dict(host, adapter_name=name) | {f"{_PREFIX}{head_name}.weight": head}
 
 
 def attach_adapter(source: object, config: Any, decoder: Any, head: Tensor, tensors: State) -> tuple[Tensor, Any]:
@@ -121,8 +115,9 @@ def attach_adapter(source: object, config: Any, decoder: Any, head: Tensor, tens
     host = _host(decoder, path := _decoder_path(decoder, tensors))
     adapted_head = next((name for name in HEAD_NAMES if any(key.startswith(f"{name}.") for key in tensors)), None)
     if adapted_head:
-        host.add_module(adapted_head, ScalarHead(nn.Parameter(head)))
-    wrapped = inject(host, config, "default", widen=any(x.dtype == torch.float32 for x in tensors.values()))
+        host.add_module(adapted_head, layer := nn.Linear(head.shape[1], 1, bias=False, device="meta"))
+        layer.weight = nn.Parameter(head)
+    wrapped = _inject(host, config, "default", widen=any(x.dtype == torch.float32 for x in tensors.values()))
     try:
         report = peft.set_peft_model_state_dict(wrapped, {_PREFIX + name: x for name, x in tensors.items()})
     except (KeyError, RuntimeError) as error:
@@ -133,10 +128,10 @@ def attach_adapter(source: object, config: Any, decoder: Any, head: Tensor, tens
     return weight_of(getattr(host, adapted_head)) if adapted_head else head, settings
 
 
-def attach_state(source: object, settings: AdapterSettings, decoder: Any, state: State, *, widen: bool) -> None:
+def attach_state(source: object, settings: AdapterSettings, decoder: Any, state: State) -> None:
     """Put the adapter of a whole state dict on the `decoder` that was built from its `base_tensors`."""
     name, config = settings.only()
-    inject(_host(decoder, settings.path), config, name, widen=widen)
+    _inject(_host(decoder, settings.path), config, name, widen=True)
     report = decoder.load_state_dict(state, strict=False)
     refuse_tensors(source, {"missing": report.missing_keys, "unexpected": report.unexpected_keys})
 
@@ -150,7 +145,7 @@ def without_wrappers(name: str) -> str:
     return _WRAPPED.sub("", name)
 
 
-def inject(host: nn.Module, config: Any, name: str, *, widen: bool) -> Any:
+def _inject(host: nn.Module, config: Any, name: str, *, widen: bool) -> Any:
     """A trainable adapter, in float32 if `widen`. The head stays a plain layer."""
     import peft
 

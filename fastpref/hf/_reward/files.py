@@ -1,4 +1,7 @@
-"""A checkpoint's files: reading its tensors in any of the usual forms, and replacing it without risk."""
+"""A checkpoint's files: reading its tensors in any of the usual forms, and replacing it without risk.
+
+Format 1 is one safetensors file, so that one rename replaces all of it. docs/margin-ranking.md lists what it holds.
+"""
 
 import json
 import os
@@ -18,10 +21,14 @@ from transformers.utils import cached_file
 
 Location = str | PathLike[str]
 WEIGHTS, ADAPTER_CONFIG = "model.safetensors", "adapter_config.json"
+VERSION_KEY, VERSION = "fastpref_format_version", "1"
+BACKBONE, HEAD = "backbone.model.", "reward_head.weight"
+MIXED_DTYPES = "fastpref_mixed_dtypes"  # in an exported configuration: do not cast the tensors to one dtype
+EXPORTED = "fastpref_reward_model"  # likewise: it was a `RewardModel`
 _WHOLE_MODELS = (WEIGHTS, "pytorch_model.bin", "pytorch_model_fsdp.bin")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _SCRATCH = ".saving-"
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.|\bbase_model\.model\.")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|\b_(orig_mod|\w+_wrapped_module)\.|\bbase_model\.model\.")
 
 
 def find(source: Location, name: str) -> str | None:
@@ -42,7 +49,7 @@ def read_tensors(source: Location, *, adapter: bool = False) -> tuple[dict[str, 
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name without what DDP, `torch.compile` and a `PeftModel` put into it."""
+    """A tensor's name without what DDP, FSDP, `torch.compile` and a `PeftModel` put into it."""
     return _WRAPPERS.sub("", name)
 
 

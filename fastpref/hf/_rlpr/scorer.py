@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,9 @@ from fastpref._common.checks import check_choice, check_integer, check_number
 from fastpref._losses import rlpr_rewards as rewards
 from fastpref._losses.options import ProbabilityAggregation
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._rlpr.prompts import Prompt, TokenizedPrompt
+from fastpref.hf._rlpr.initial import InitialWeights
 from fastpref.hf._rlpr.spans import SpanScorer
-from fastpref.hf._rlpr.tags import MODES, Mode, Turn, without_reasoning
+from fastpref.hf._rlpr.text import MODES, Mode, Prompt, TokenizedPrompt, Turn, without_reasoning
 
 _FORMAT_VERSION = 1
 
@@ -36,6 +37,9 @@ class RLPRScores(NamedTuple):
 class RLPRScorer:
     """Rewards a response by the probability that the model gives the reference answer after its reasoning.
 
+    Baselines come from the weights that the scorer first sees, so it keeps a copy of the trainable ones on the host.
+    If the model is sharded, every rank must call the scorer together, and there is no copy.
+
     Args:
         model: the policy, a causal language model with or without wrappers.
         tokenizer: a fast one, since the reference is found by character offsets.
@@ -47,8 +51,8 @@ class RLPRScorer:
         format_weight: as in `rlpr_reward`.
         max_length: a longer sequence gets probability 0, and is reported. By default, the model's context.
         batch_tokens: the most positions in one forward pass, padding included, unless a single sequence has more.
-        synchronize: for a model that is sharded (FSDP2, ZeRO-3). Every rank must then call the scorer together, and
-            each makes the same number of forward passes.
+        synchronize: have all ranks make as many forward passes, as is done anyway under FSDP and ZeRO-3.
+        initial_model: a frozen model to take the baselines from, in place of that copy.
         chat_template_kwargs: for rendering chats, such as `{"enable_thinking": False}`.
 
     Example:
@@ -70,31 +74,38 @@ class RLPRScorer:
         max_length: int | None = None,
         batch_tokens: int = 8192,
         synchronize: bool = False,
+        initial_model: nn.Module | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         check_choice("mode", mode, MODES)
         check_choice("aggregation", aggregation, rewards.PROBABILITY_AGGREGATIONS)
         check_integer("batch_tokens", batch_tokens, least=1)
         rewards.check_format_weight(format_weight)
-        handle = ModelHandle.of(model)
+        handle = _unwrapped(model)
         if max_length is not None:
             check_integer("max_length", max_length, least=1)
             check_number("max_length", max_length, most=handle.context or math.inf, mend="That is the model's context.")
         if not getattr(tokenizer, "is_fast", False):
             raise ValueError("RLPRScorer needs a fast tokenizer, which gives each token's character offsets.")
-        handle = handle._replace(forward=handle.probe)  # a call through DDP would wait for the other ranks
         limits = max_length or handle.context, batch_tokens
         self._spans = SpanScorer(handle, tokenizer, 1.0, aggregation, *limits, synchronize)
         self._mode, self._format_weight, self._template_kwargs = mode, format_weight, dict(chat_template_kwargs or {})
         self._baselines: dict[str, float] = {}
-        self._temperature_is_set = False
+        self._initial, self._initial_model, self._temperature_is_set = InitialWeights(), initial_model, False
         if temperature is not None:
             self.match_temperature(temperature)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With none of our private classes."""
+        spans = self._spans.handle.probe, *self._spans[1:]
+        return vars(self) | {"_spans": spans, "_initial": (self._initial.checksum, self._initial.copies)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_passages" in state:  # pickled by release 0.1.0
-            state |= {"_spans": state.pop("_passages"), "_template_kwargs": {}, "_temperature_is_set": True}
-        vars(self).update(state)
+        model, *settings = state.pop("_passages", None) or state["_spans"]
+        model = model[2] if isinstance(model, tuple) else model  # earlier releases stored a handle, and less else
+        vars(self).update({"_template_kwargs": {}, "_temperature_is_set": True, "_initial_model": None} | state)
+        self._initial = InitialWeights(*state.get("_initial", ()))
+        self._spans = SpanScorer(_unwrapped(model), *settings)
 
     def score(
         self, prompts: Sequence[Prompt], responses: Sequence[Sequence[str]], references: Sequence[str]
@@ -133,10 +144,10 @@ class RLPRScorer:
     __call__ = score
 
     def baselines(self, prompts: Sequence[Prompt], references: Sequence[str]) -> Tensor:
-        """`[prompts]`: the reference's probability with no reasoning. Each is computed on first sight, and cached.
+        """`[prompts]`: the reference's probability with no reasoning, under the initial weights.
 
-        The paper's come from the initial weights, so call this on the whole data set before training. One that is NaN
-        or too long is not cached.
+        Each is computed on first sight, and cached unless it is NaN or too long. If the model is sharded or the run
+        may be resumed, call this on all prompts before training, since the initial weights will be gone.
         """
         return self._find_baselines(self._tokenize(prompts, references), references)
 
@@ -161,18 +172,20 @@ class RLPRScorer:
     def state_dict(self) -> dict[str, Any]:
         """The cached baselines, fit for JSON. A resumed run needs them, as it no longer has the initial weights."""
         settings = {"temperature": self._spans.temperature, "aggregation": self._spans.aggregation}
-        return {"format_version": _FORMAT_VERSION, **settings, "baselines": dict(self._baselines)}
+        found = {"baselines": dict(self._baselines), "checksum": self._initial.checksum}
+        return {"format_version": _FORMAT_VERSION, **settings, **found}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the cached baselines with saved ones, except any NaN. Nothing changes if the state is refused."""
         for name, own in self.state_dict().items():
-            if name not in state or (name in ("format_version", "aggregation") and state[name] != own):
+            must_agree = name in ("format_version", "aggregation")
+            if name != "checksum" and (name not in state or (must_agree and state[name] != own)):
                 raise ValueError(f"This scorer has {name}={own!r:.40}, and the saved state has {state.get(name)!r}.")
         baselines = {key: value for key, value in state["baselines"].items() if value == value}
         for value in baselines.values():
             check_number("Each saved baseline", value, least=0, most=1)
         self.match_temperature(state["temperature"])
-        self._baselines = baselines
+        self._baselines, self._initial.checksum = baselines, self._initial.checksum or state.get("checksum")
 
     @property
     def tokenizer(self) -> Any:
@@ -188,10 +201,16 @@ class RLPRScorer:
             keys.append(key := prompt.key(reference))
             if key not in self._baselines:
                 new[key] = prompt, without_reasoning(reference, self._eos)
-        values, too_long = self._spans.probabilities(list(new.values()))
+        model, spans = self._spans.handle.root or self._spans.handle.core, list(new.values())
+        if self._initial_model is None:
+            values, too_long = self._spans.probabilities(spans, partial(self._initial.restored, model))
+        else:
+            values, too_long = self._spans._replace(handle=_unwrapped(self._initial_model)).probabilities(spans)
         found = dict(zip(new, values.tolist(), strict=True))
         is_sound = (values.isfinite() & ~too_long).tolist()
         self._baselines.update(item for item, sound in zip(found.items(), is_sound, strict=True) if sound)
+        if self._initial_model is None:
+            self._initial.note(model, is_sound=bool(self._baselines))
         return torch.tensor([found[key] if key in found else self._baselines[key] for key in keys], dtype=torch.float32)
 
     def _tokenize(self, prompts: Sequence[Prompt], references: Sequence[str]) -> list[TokenizedPrompt]:
@@ -203,6 +222,17 @@ class RLPRScorer:
             if prompt is None or len(prompt) == 0:
                 raise ValueError(f"Prompt {index} is empty.")
         return [TokenizedPrompt.of(self.tokenizer, prompt, self._template_kwargs) for prompt in prompts]
+
+
+def score_through(scorer: RLPRScorer, wrapper: nn.Module) -> None:
+    """If a trainer has put the scorer's model into `wrapper`, call that: its hooks may be what gathers the weights."""
+    if any(module is scorer._spans.handle.core for module in wrapper.modules()):
+        scorer._spans = scorer._spans._replace(handle=_unwrapped(wrapper))
+
+
+def _unwrapped(model: nn.Module) -> ModelHandle:
+    handle = ModelHandle.of(model)
+    return handle._replace(forward=handle.probe)  # a call through DDP would wait for the other ranks
 
 
 def _check_responses(responses: Sequence[Sequence[str]], prompts: int) -> None:

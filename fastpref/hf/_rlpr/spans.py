@@ -1,7 +1,8 @@
 """The probability of a span of text after a prompt, in forward passes over prefix trees of a bounded size."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from fastpref._losses.options import ProbabilityAggregation
 from fastpref._losses.rlpr_rewards import probability_reward
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._rlpr.prompts import TokenizedPrompt
-from fastpref.hf._rlpr.tags import AnswerSpan
+from fastpref.hf._model.ranks import gathers_weights
+from fastpref.hf._rlpr.text import AnswerSpan, TokenizedPrompt
 from fastpref.hf._scoring.heads import score_sequences
 from fastpref.hf._scoring.plan import batches_within
 
@@ -29,8 +30,15 @@ class SpanScorer(NamedTuple):
     batch_tokens: int
     synchronize: bool
 
-    def probabilities(self, spans: Sequence[tuple[TokenizedPrompt, AnswerSpan | None]]) -> tuple[Tensor, Tensor]:
-        """Each span's probability, and whether its sequence was too long. A span that is not scored gets 0."""
+    def probabilities(
+        self,
+        spans: Sequence[tuple[TokenizedPrompt, AnswerSpan | None]],
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> tuple[Tensor, Tensor]:
+        """Each span's probability, and whether its sequence was too long. A span that is not scored gets 0.
+
+        The passes run within `around()`, if there are any.
+        """
         probability, too_long = torch.zeros(len(spans), dtype=torch.float32), torch.zeros(len(spans), dtype=torch.bool)
         places, sequences, firsts = [], [], []
         for place, (prompt, span) in enumerate(spans):
@@ -49,12 +57,11 @@ class SpanScorer(NamedTuple):
             )
 
         batches = batches_within(self.handle, sequences, self.batch_tokens)
-        idle_passes = self._most_over_ranks(len(batches)) - len(batches)
-        for batch in batches:
-            found = self._score([sequences[i] for i in batch], [firsts[i] for i in batch])
-            probability[[places[i] for i in batch]] = found
-        for _ in range(idle_passes):
-            self._score([[0, 0]], [1])
+        batches = as_many_on_all_shards(self.handle, batches, always=self.synchronize)
+        with around() if batches else nullcontext():
+            for batch in batches:
+                found = self._score([sequences[i] for i in batch] or [[0, 0]], [firsts[i] for i in batch] or [1])
+                probability[[places[i] for i in batch]] = found[: len(batch)]
         return probability, too_long
 
     def _score(self, sequences: list[list[int]], firsts: list[int]) -> Tensor:
@@ -65,9 +72,10 @@ class SpanScorer(NamedTuple):
         mask = torch.arange(logprobs.shape[1]) < torch.tensor(lengths)[:, None]
         return probability_reward(logprobs, mask, aggregation=self.aggregation)
 
-    def _most_over_ranks(self, count: int) -> int:
-        if not self.synchronize:
-            return count
-        counts = [0] * dist.get_world_size()
-        dist.all_gather_object(counts, count)
-        return max(counts)
+
+def as_many_on_all_shards(handle: ModelHandle, batches: list[list[int]], *, always: bool = False) -> list[list[int]]:
+    """`batches`, and then empty ones until all ranks of a sharded model have as many. Each needs a pass."""
+    if not (always or gathers_weights(handle.root or handle.core)):
+        return batches
+    dist.all_gather_object(counts := [0] * dist.get_world_size(), len(batches))
+    return batches + [[]] * (max(counts) - len(batches))
