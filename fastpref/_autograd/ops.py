@@ -15,6 +15,7 @@ from fastpref._autograd.inputs import Settings
 from fastpref._autograd.schedule import log
 from fastpref._autograd.shared import WAITS, as_operator_outputs, blank_gradients, refuse_second_derivative, scored_rows
 from fastpref._engine import forward, sparse
+from fastpref._engine.backends.protocol import Backend
 from fastpref._engine.batch import ScoredBatch
 from fastpref._engine.context import running_on
 from fastpref._engine.grads import GradOutputs
@@ -50,10 +51,10 @@ def logprobs(
         if call.schedule == "score":
             state, used = forward.score(backend, head, rows, call.workspace, results), saved
         elif call.schedule == "frozen_head":
-            used = _as_rows(saved, rows.n, weight, call)
+            used = _as_rows(backend, saved, rows.n, weight, call)
             state = forward.frozen_head(backend, head, rows, call.workspace, results, used)
         else:
-            used = _as_rows(saved, rows.n, weight, call)
+            used = _as_rows(backend, saved, rows.n, weight, call)
             state = forward.cached(backend, head, rows, call.workspace, results, used)
             if positions is None:  # nothing reads the padding, but a compiled graph's outputs must be reproducible
                 used[:, head.vocab_size :].zero_()
@@ -106,15 +107,16 @@ def logprobs_backward(
     """The gradients of hidden, weight and bias, from those of the log-probs, the entropy and the ids' log-probs."""
     call, (grad_logprobs, grad_entropy, grad_ids) = Settings.unpack(temperature, settings), grad_outputs
     n = len(scored := scored_rows(labels, positions, weight, call))
+    backend = call.load_backend(weight, n)
     batch = ScoredBatch(
-        call.load_backend(weight, n),
+        backend,
         call.head(weight, bias),
         call.workspace,
         Rows(hidden, labels, None, ids),
         scored,
         state[:n],
-        exp_logits=_as_rows(saved, n, weight, call) if call.schedule == "cached" else None,
-        jacobian=_as_rows(saved, n, weight, call) if call.schedule == "frozen_head" else None,
+        exp_logits=_as_rows(backend, saved, n, weight, call) if call.schedule == "cached" else None,
+        jacobian=_as_rows(backend, saved, n, weight, call) if call.schedule == "frozen_head" else None,
         id_logits=id_logits,
     )
     grad_output = GradOutputs(state.new_zeros(labels.shape) if grad_logprobs is None else grad_logprobs, grad_entropy)
@@ -128,9 +130,10 @@ def _saved_size(hidden: Tensor, weight: Tensor, room: int, call: Settings) -> in
     return room * hidden.shape[1] if call.schedule == "frozen_head" else 0
 
 
-def _as_rows(saved: Tensor, n: int, weight: Tensor, call: Settings) -> Tensor:
-    width = cached_columns(saved.numel(), n, weight.shape[0]) if call.schedule == "cached" else weight.shape[1]
-    return saved[: n * width].view(n, width)
+def _as_rows(backend: Backend, saved: Tensor, n: int, weight: Tensor, call: Settings) -> Tensor:
+    if call.schedule == "cached":
+        return backend.as_operand(saved, n, cached_columns(saved.numel(), n, weight.shape[0]))
+    return saved[: n * weight.shape[1]].view(n, weight.shape[1])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -34,7 +34,7 @@ class OneHeadSteps:
         """One for each group. They share a buffer, because a CPU pays for each page of fresh memory."""
         shapes = [(n, group_width(n, self.head.vocab_size, self.head.weight.dtype, self._workspace)) for n in sizes]
         buffer = self.backend.new_operand(self.batch.hidden, max(n * width for n, width in shapes))
-        return [buffer[: n * width].view(n, width) for n, width in shapes]
+        return [self.backend.as_operand(buffer, n, width) for n, width in shapes]
 
     def scan(self, rows: Rows, stored: Tensor) -> Tensor:
         return forward.cached(self.backend, self.head, rows, self._workspace, self._out, stored)
@@ -48,7 +48,7 @@ class OneHeadSteps:
         """Returns whether the head's gradients were written."""
         # A GPU would stand idle while the host learnt which rows were clipped, so it multiplies them too.
         if not stored.is_cuda:
-            rows, state, guess, stored = keep_active_rows(rows, state, guess, stored, grads)
+            rows, state, guess, stored = keep_active_rows(self.backend, rows, state, guess, stored, grads)
         if rows.n:
             cached = CachedExp(stored, disposable=True)
             backward(self.backend, self.head, rows, state, guess, cached, grads, self._workspace, add=add)

@@ -62,7 +62,7 @@ def backward(
         if cached.active is None:
             exp_logits = cached.exp_logits[block, columns]
         else:
-            exp_logits = torch.index_select(cached.exp_logits[:, columns], 0, cached.active[block], out=out)
+            backend.copy_rows(cached.exp_logits[:, columns], cached.active[block], exp_logits := out)
         if not entropy:
             return exp_logits
         backend.exp_to_grads(chunk, state[block], terms[block], exp_logits, out)

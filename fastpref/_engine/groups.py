@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastpref._engine.backends.protocol import Backend
 from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.head import padded
 from fastpref._engine.rows import Rows
@@ -90,7 +91,7 @@ def _cuts(ends: np.ndarray, height: int, most: int) -> list[int]:
 
 
 def keep_active_rows(
-    rows: Rows, state: Tensor, grad_output: GradOutputs, stored: Tensor, grads: Grads
+    backend: Backend, rows: Rows, state: Tensor, grad_output: GradOutputs, stored: Tensor, grads: Grads
 ) -> tuple[Rows, Tensor, GradOutputs, Tensor]:
     """A group without its rows that have no gradient. The last active rows of e move into their places."""
     active = torch.stack([grad != 0 for grad in grad_output if grad is not None]).any(0)
@@ -101,8 +102,7 @@ def keep_active_rows(
     if grads.hidden is not None:
         grads.hidden[rows.slots[~active]] = 0
     holes, last = (~active[:n]).nonzero()[:, 0], active[n:].nonzero()[:, 0] + n
-    for hole, row in zip(holes.tolist(), last.tolist(), strict=True):
-        stored[hole] = stored[row]
+    backend.copy_rows(stored, last, stored, holes)
     index = torch.arange(n, device=holes.device).index_copy_(0, holes, last)
     kept = rows.take(index)
     return kept._replace(slots=rows.slots[index]), state[index], grad_output.of(kept), stored[:n]

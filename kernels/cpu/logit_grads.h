@@ -11,43 +11,54 @@ struct GradientTerms {
 };
 
 inline void logit_grads(const Operands& operands, const GradientTerms* terms, Matrix out) {
-  for_each_logit_tile(operands, out, [&](const Tile& tile, int64_t) {
-    const Vec scale(operands.out_scale * LOG2E);
-    const bool has_softcap = operands.tanh_scale.has_value();
-    float shifts[BLOCK_N] = {}, constants[BLOCK_N] = {}, slopes[BLOCK_N] = {};
-    for (int64_t j = 0; j < tile.columns; ++j) {
-      shifts[j] = operands.states[tile.column + j].shift;
-      constants[j] = terms[tile.column + j].constant;
-      slopes[j] = terms[tile.column + j].slope;
-    }
-    for (int64_t j = 0; j < tile.columns; j += LANES) {
-      const Vec shift = Vec::loadu(shifts + j), constant = Vec::loadu(constants + j), slope = Vec::loadu(slopes + j);
-      for (float *entry = tile.values + j, *end = entry + tile.rows * BLOCK_N; entry < end; entry += BLOCK_N) {
-        const Vec raw = Vec::loadu(entry), above = clamp_min(raw - shift, Vec(MASKED)), e = exp2(above * scale);
-        const Vec grad = fmadd(e * above, slope, e * constant);
-        (has_softcap ? grad - grad * raw * raw : grad).store(entry);
-      }
-    }
-    for_each_label(operands, tile, [&](int64_t token, float& entry) {
-      const float raw = operands.states[token].label;
-      entry = terms[token].at_label * (has_softcap ? 1 - raw * raw : 1);
+  const Vec scale(operands.out_scale * LOG2E);
+  const bool has_softcap = operands.tanh_scale.has_value();
+  for_each_logit_tile(operands, out, [&](const Tile tile, int64_t) {
+    const Lanes shift = Lanes::gather(tile.column, tile.columns, [&](int64_t t) { return operands.states[t].shift; });
+    const Lanes constant = Lanes::gather(tile.column, tile.columns, [&](int64_t t) { return terms[t].constant; });
+    const Lanes slope = Lanes::gather(tile.column, tile.columns, [&](int64_t t) { return terms[t].slope; });
+    map_tile(tile, out, [&](int64_t i, int64_t v) {
+      const Vec raw = tile.vec(i, v), above = clamp_min(raw - shift.vec(v), Vec(MASKED)), e = exp2(above * scale);
+      const Vec grad = fmadd(e * above, slope.vec(v), e * constant.vec(v));
+      return has_softcap ? grad - grad * raw * raw : grad;
     });
-    store(tile, out);
+    for_each_label(operands, tile, [&](int64_t token, float&) {
+      const float raw = operands.states[token].label;
+      set_entry(out, operands.label_row(token), token, terms[token].at_label * (has_softcap ? 1 - raw * raw : 1));
+    });
   });
 }
 
-// There is no softcap, so log e is out_scale · (raw − shift). The one negative entry of a row is its label's.
+// There is no softcap, so log e is out_scale · (raw − shift). A token's one negative entry is its label's.
 inline void exp_to_grads(const SoftmaxState* states, const GradientTerms* terms, float out_scale, Matrix stored,
                          Matrix out) {
+  // The largest exponent, `top`, is known exactly. For a peaked token, its rounding would be most of the error.
+  struct PanelTerms {
+    Lanes constant, slope, at_label, top;
+  };
+  std::vector<PanelTerms> panels(ceil_div(stored.columns, BLOCK_N));
+  for (int64_t token = 0; token < stored.columns; ++token) {
+    PanelTerms& own = panels[token / BLOCK_N];
+    const int64_t lane = token % BLOCK_N;
+    own.constant[lane] = terms[token].constant;
+    own.slope[lane] = terms[token].slope / out_scale;
+    own.at_label[lane] = terms[token].at_label;
+    own.top[lane] = std::max((states[token].row_max - states[token].shift) * out_scale, MASKED);
+  }
   const Vec rounding(stored.dtype == at::kFloat ? 0x1p-24f : 0x1p-8f), zero(0.f);
-  in_parallel(stored.rows, [&](int64_t token) {
-    const Vec constant(terms[token].constant), slope(terms[token].slope / out_scale), at_label(terms[token].at_label);
-    // The largest exponent is known exactly. In a peaked row, its rounding would be most of the error.
-    const Vec top(std::max((states[token].row_max - states[token].shift) * out_scale, MASKED));
-    map_row(stored.row(token), out.row(token), [=](Vec e) {
-      const Vec rounded = log(e), x = Vec::blendv(rounded, top, rounded > top - rounding);
-      return Vec::blendv(fmadd(e * x, slope, e * constant), at_label, e < zero);
-    });
+  in_parallel_runs(ceil_div(stored.rows, SQUARE), [&](int64_t first, int64_t end) {
+    TileReader reader(stored);
+    for (int64_t row = first * SQUARE; row < end * SQUARE; row += SQUARE) {
+      for (int64_t column = 0; column < stored.columns; column += BLOCK_N) {
+        const Tile tile = reader.read(row, column);
+        const PanelTerms& own = panels[column / BLOCK_N];
+        map_tile(tile, out, [&](int64_t i, int64_t v) {
+          const Vec e = tile.vec(i, v), rounded = log(e), top = own.top.vec(v);
+          const Vec x = Vec::blendv(rounded, top, rounded > top - rounding);
+          return Vec::blendv(fmadd(e * x, own.slope.vec(v), e * own.constant.vec(v)), own.at_label.vec(v), e < zero);
+        });
+      }
+    }
   });
 }
 

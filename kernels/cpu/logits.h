@@ -1,8 +1,7 @@
-// Tiles of raw logits. Vocabulary entries are a tile's rows and tokens its columns, so that a token is one vector lane,
-// and its maximum and its sums run down the tile with no reduction across lanes.
+// Tiles of raw logits. Matrices of logits, their exponentials and their gradients are all [vocabulary, tokens] here.
 #pragma once
 
-#include "tiles.h"
+#include "lanes.h"
 
 namespace fastpref {
 
@@ -32,18 +31,17 @@ struct Operands : Head {
   Matrix hidden;
   const int64_t* labels;
   SoftmaxState* states;
-  bool paired;
+  Route route;
 
   // The label's row of `weight`, which may lie outside it.
   int64_t label_row(int64_t token) const { return labels[token] - start; }
 };
 
-// Calls `visit(tile, part)` for every tile of raw logits. `out` is the [tokens, vocabulary] matrix that it writes, if
-// any.
+// Calls `visit(tile, part)` for every tile of raw logits. `out` is the matrix that it writes, if any.
 template <class Visit>
 void for_each_logit_tile(const Operands& operands, Matrix out, const Visit& visit) {
   const Matrix tokens = operands.hidden.transposed();
-  for_each_tile(operands.weight, tokens, operands.paired, out.transposed(), [&](const Tile& tile, int64_t part) {
+  for_each_tile(operands.weight, tokens, operands.route, out, [&](const Tile& tile, int64_t part) {
     if (const Head head = operands; head.bias || head.tanh_scale) {  // a copy, which no store can alias
       for (int64_t i = 0; i < tile.rows; ++i) {
         for (int64_t j = i * BLOCK_N; j < (i + 1) * BLOCK_N; j += LANES) {
@@ -64,28 +62,23 @@ void for_each_label(const Operands& operands, const Tile& tile, const Visit& vis
   }
 }
 
-// Writes a tile to its place in a [tokens, vocabulary] matrix.
-inline void store(const Tile& tile, Matrix out) {
-  copy(tile.matrix().transposed(), out.block(tile.column, tile.row, tile.columns, tile.rows));
-}
-
 // Starts each state at its label's raw logit, or at 0 if the label is elsewhere. That logit is a tile's diagonal and
 // not a dot product, so that it is rounded exactly as the scan rounds the others.
 inline void start_states(const Operands& operands) {
   static_assert(BLOCK_N <= BLOCK_M);
-  const SharedPanels shared(operands.hidden.transposed(), operands.paired);
+  const SharedPanels shared(operands.hidden.transposed(), operands.route);
   const Panels& panels = shared.panels;
   const int64_t threads = std::min<int64_t>(at::get_num_threads(), panels.count);
-  const at::Tensor staging = StagedRows::allocate(threads, panels.size_k, operands.paired);
+  const at::Tensor staging = StagedRows::allocate(threads, panels.size_k, operands.route);
   in_parallel(threads, [&](int64_t thread) {
-    Multiplier multiplier(Matrix::of(staging, thread));
+    Multiplier multiplier(Matrix::of(staging, thread), operands.route);
     for (int64_t panel = thread; panel < panels.count; panel += threads) {
       const int64_t first = panel * BLOCK_N, count = panels.columns(panel);
       for (int64_t j = 0; j < count; ++j) {
         const int64_t row = operands.label_row(first + j);
         multiplier.staged.load(operands.weight.row(operands.holds(row) ? row : 0), j);
       }
-      multiplier.multiply(panels, panel, [](int64_t, int64_t) {});
+      multiplier.multiply(panels, panel);
       for (int64_t j = 0; j < count; ++j) {
         SoftmaxState& state = operands.states[first + j] = {};
         const int64_t row = operands.label_row(first + j);

@@ -28,13 +28,14 @@ inline int64_t best_row_parts(Matrix out, int64_t threads) {
 
 // For a long sum, as over the vocabulary. Each thread owns a block of the float32 `out`, and packs its own columns of b
 // a slab at a time. So nothing passes between caches, and no thread waits for another.
-inline void multiply_in_slabs(Matrix out, Matrix a, Matrix b, bool add, bool paired, int64_t scratch_bytes) {
+inline void multiply_in_slabs(Matrix out, Matrix a, Matrix b, bool add, Route route, int64_t scratch_bytes) {
   const int64_t threads = at::get_num_threads(), parts = best_row_parts(out, threads), groups = threads / parts;
-  const int64_t width = round_up(ceil_div(out.columns, groups), SQUARE), itemsize = paired ? 2 : 4;
+  const int64_t width = round_up(ceil_div(out.columns, groups), SQUARE),
+                itemsize = c10::elementSize(packed_dtype(route));
   const int64_t fitting = scratch_bytes / (threads * (round_up(width, BLOCK_N) + BLOCK_M) * itemsize);
   const int64_t slab = std::clamp<int64_t>(fitting / 128 * 128, 128, SLAB);
-  const at::Tensor packed = Panels::allocate(threads, slab, width, paired);
-  const at::Tensor staging = StagedRows::allocate(threads, slab, paired);
+  const at::Tensor packed = Panels::allocate(threads, slab, width, route);
+  const at::Tensor staging = StagedRows::allocate(threads, slab, route);
   in_parallel(threads, [&](int64_t thread) {
     const Range rows = share(out.rows, thread / groups, parts, STEP_M);
     const Range columns = share(out.columns, thread % groups, groups, SQUARE);
@@ -42,7 +43,7 @@ inline void multiply_in_slabs(Matrix out, Matrix a, Matrix b, bool add, bool pai
     const Matrix target = out.block(rows.first, columns.first, rows.size(), columns.size());
     const auto left = [&](int64_t k) { return a.block(rows.first, k, rows.size(), slab); };
     const auto right = [&](int64_t k) { return b.block(k, columns.first, slab, columns.size()); };
-    Multiplier multiplier(Matrix::of(staging, thread));
+    Multiplier multiplier(Matrix::of(staging, thread), route);
     for (int64_t k = 0; k < b.rows; k += slab) {
       const Panels panels(right(k), Matrix::of(packed, thread));
       panels.pack(0, panels.pieces());
@@ -55,12 +56,12 @@ inline void multiply_in_slabs(Matrix out, Matrix a, Matrix b, bool add, bool pai
 }
 
 // `out = a @ b`, or `out += a @ b`. A 16-bit `out` must be rounded once, so it takes all of b at a time.
-inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, bool paired, int64_t scratch_bytes) {
+inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, Route route, int64_t scratch_bytes) {
   TORCH_CHECK(out.column_stride == 1 || out.columns == 1, "Expected an output with contiguous rows");
-  const int64_t staged_bytes = at::get_num_threads() * BLOCK_M * b.rows * (paired ? 2 : 4);
+  const int64_t staged_bytes = at::get_num_threads() * BLOCK_M * b.rows * c10::elementSize(packed_dtype(route));
   const bool is_long = b.rows > BLOCK_K || staged_bytes > scratch_bytes;
-  if (out.dtype == at::kFloat && is_long) return multiply_in_slabs(out, a, b, add, paired, scratch_bytes);
-  for_each_tile(a, b, paired, out, [&](const Tile& tile, int64_t) { put(tile, out, add); });
+  if (out.dtype == at::kFloat && is_long) return multiply_in_slabs(out, a, b, add, route, scratch_bytes);
+  for_each_tile(a, b, route, out, [&](const Tile& tile, int64_t) { put(tile, out, add); });
 }
 
 }  // namespace fastpref

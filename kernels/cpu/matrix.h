@@ -45,17 +45,51 @@ struct Matrix {
   }
 };
 
-// Asks for a block's cache lines, or for one of several shares of them, so that they arrive during other work.
-inline void prefetch(Matrix block, int64_t part = 0, int64_t parts = 1) {
-  if (block.column_stride != 1) block = block.transposed();
-  if (block.column_stride != 1) return;
-  const Range rows = share(block.rows, part, parts);
-  for (int64_t i = rows.first; i < rows.end; ++i) {
-    const char* row = block.row(i).data;
-    for (int64_t byte = 0; byte < block.columns * block.itemsize(); byte += 64) __builtin_prefetch(row + byte, 0, 2);
+// Asks for the cache lines of up to three blocks, a few at a time, so that they arrive during other work.
+class Prefetcher {
+ public:
+  // Queues a block, or one of several shares of it.
+  Prefetcher& add(Matrix block, int64_t part = 0, int64_t parts = 1) {
+    if (block.column_stride != 1) block = block.transposed();
+    const Range rows = share(block.rows, part, parts);
+    if (block.column_stride != 1 || rows.size() <= 0) return *this;
+    const int64_t width = block.columns * block.itemsize(), stride = block.row_stride * block.itemsize();
+    queue[count++] = {block.data + rows.first * stride, rows.size(), width, stride};
+    lines += rows.size() * ceil_div(width, LINE);
+    return *this;
   }
-  asm volatile("");  // or GCC finds that this function has no effect, and removes its calls
-}
+
+  C10_ALWAYS_INLINE void ask() {
+    if (line >= end) {
+      if (count == 0) return;
+      Rows& rows = queue[count - 1];
+      line = reinterpret_cast<uintptr_t>(rows.first) / LINE * LINE;
+      end = reinterpret_cast<uintptr_t>(rows.first) + rows.width;
+      rows.first += rows.stride;
+      count -= --rows.left == 0;
+    }
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    line += LINE;
+  }
+
+  // One of this many shares of all that was queued.
+  void ask_for_share(int64_t shares = 1) {
+    for (int64_t i = ceil_div(lines, shares); i > 0; --i) ask();
+    asm volatile("");  // or GCC may find that this function has no effect, and remove its calls
+  }
+
+ private:
+  struct Rows {
+    const char* first;
+    int64_t left, width, stride;
+  };
+  static constexpr int64_t LINE = 64;
+  Rows queue[3];  // the last is asked for first
+  int64_t count = 0, lines = 0;
+  uintptr_t line = 0, end = 0;
+};
+
+inline void prefetch(Matrix block) { Prefetcher().add(block).ask_for_share(); }
 
 // Calls `function` with a value of the C++ type of `dtype`.
 template <class Function>
@@ -118,6 +152,10 @@ inline void copy(Matrix from, Matrix to) {
     if (from.dtype == to.dtype) return copy_as<T, T>(from, to);
     from.dtype == at::kFloat ? copy_as<float, T>(from, to) : copy_as<T, float>(from, to);
   });
+}
+
+inline void set_entry(Matrix out, int64_t row, int64_t column, float value) {
+  with_type(out.dtype, [=]<class T>(T) { *out.at<T>(row, column) = static_cast<T>(value); });
 }
 
 // The same, with zeros in the rest of `to`, whose rows are contiguous.

@@ -30,7 +30,7 @@ Matrix output(const Tensor& tensor) {
   return Matrix::of(tensor);
 }
 
-std::optional<Matrix> output(MaybeTensor tensor) { return tensor ? std::optional(output(*tensor)) : std::nullopt; }
+Matrix output(MaybeTensor tensor) { return tensor ? output(*tensor) : Matrix{}; }
 
 Head head_of(const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale, MaybeNumber tanh_scale) {
   return {Matrix::of(weight), bias ? rows_of<float>(*bias) : nullptr, start, float(out_scale), tanh_scale};
@@ -39,25 +39,26 @@ Head head_of(const Tensor& weight, MaybeTensor bias, int64_t start, double out_s
 // Registers `kernel(operands, extra...)` as an operator whose first nine arguments make up the operands.
 template <class... Extra>
 void define(torch::Library& library, const char* name, void (*kernel)(const Operands&, Extra...)) {
-  library.def(name,
-              [kernel](const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale, MaybeNumber tanh_scale,
-                       const Tensor& hidden, const Tensor& labels, const Tensor& state, bool paired, Extra... extra) {
-                const Head head = head_of(weight, bias, start, out_scale, tanh_scale);
-                kernel({head, Matrix::of(hidden), integers(labels), rows_of<SoftmaxState>(state), paired}, extra...);
-              });
+  library.def(
+      name, [kernel](const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale, MaybeNumber tanh_scale,
+                     const Tensor& hidden, const Tensor& labels, const Tensor& state, int64_t route, Extra... extra) {
+        const Head head = head_of(weight, bias, start, out_scale, tanh_scale);
+        kernel({head, Matrix::of(hidden), integers(labels), rows_of<SoftmaxState>(state), Route(route)}, extra...);
+      });
 }
 
 void scan_op(const Operands& operands, bool stats, MaybeTensor exp_logits, MaybeTensor products) {
-  Scan(operands, stats, output(exp_logits), output(products)).run();
+  Scan(operands, stats, output(exp_logits).transposed(), output(products)).run();
 }
 
 void logit_grads_op(const Operands& operands, const Tensor& terms, const Tensor& out) {
-  logit_grads(operands, rows_of<GradientTerms>(terms), output(out));
+  logit_grads(operands, rows_of<GradientTerms>(terms), output(out).transposed());
 }
 
 void exp_to_grads_op(const Tensor& state, const Tensor& terms, double out_scale, const Tensor& stored,
                      const Tensor& out) {
-  exp_to_grads(rows_of<SoftmaxState>(state), rows_of<GradientTerms>(terms), out_scale, Matrix::of(stored), output(out));
+  exp_to_grads(rows_of<SoftmaxState>(state), rows_of<GradientTerms>(terms), out_scale, Matrix::of(stored).transposed(),
+               output(out).transposed());
 }
 
 Tensor gather_logits_op(const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale, MaybeNumber tanh_scale,
@@ -74,9 +75,9 @@ void sparse_multiply_into_op(const Tensor& out, const Tensor& offsets, const Ten
                        add);
 }
 
-void multiply_into_op(const Tensor& out, const Tensor& a, const Tensor& b, bool add, bool paired,
+void multiply_into_op(const Tensor& out, const Tensor& a, const Tensor& b, bool add, int64_t route,
                       int64_t scratch_bytes) {
-  multiply_into(output(out), Matrix::of(a), Matrix::of(b), add, paired, scratch_bytes);
+  multiply_into(output(out), Matrix::of(a), Matrix::of(b), add, Route(route), scratch_bytes);
 }
 
 // `out[index] = source * factors[:, None]`. In place, a factor of exactly 1 moves nothing.
@@ -90,6 +91,19 @@ void scale_rows_op(const Tensor& source, const Tensor& factors, const Tensor& ou
   });
 }
 
+// `out[targets] = source[index]`, a column at a time, because a column is contiguous.
+void copy_rows_op(const Tensor& source, const Tensor& index, const Tensor& out, const Tensor& targets) {
+  const Matrix from = Matrix::of(source), to = output(out);
+  const int64_t *read = integers(index), *written = integers(targets), count = index.size(0);
+  with_type(from.dtype, [=]<class T>(T) {
+    in_parallel_runs(from.columns, [=](int64_t first, int64_t end) {
+      for (int64_t j = first; j < end; ++j) {
+        for (int64_t i = 0; i < count; ++i) *to.at<T>(written[i], j) = *from.at<T>(read[i], j);
+      }
+    });
+  });
+}
+
 }  // namespace
 
 TORCH_LIBRARY(fastpref_cpu, library) {
@@ -100,6 +114,7 @@ TORCH_LIBRARY(fastpref_cpu, library) {
   library.def("gather_logits", gather_logits_op);
   library.def("sparse_multiply_into", sparse_multiply_into_op);
   library.def("multiply_into", multiply_into_op);
+  library.def("copy_rows", copy_rows_op);
   library.def("scale_rows", scale_rows_op);
 }
 

@@ -1,5 +1,5 @@
-// The two operands of a matmul, in the form that ATen's micro-kernel reads. They are either bfloat16, with the right
-// one's rows interleaved in pairs as the bfloat16 instructions want them, or widened to float32 as they are copied.
+// The two operands of a matmul, in the form that a micro-kernel reads. They are either bfloat16, with neighbours along
+// the sum side by side as the bfloat16 instructions want them, or widened to float32 as they are copied.
 #pragma once
 
 #include "matrix.h"
@@ -10,14 +10,40 @@ namespace fastpref {
 constexpr int64_t BLOCK_M = 192, BLOCK_N = LANES == 8 ? 32 : 64, BLOCK_K = 1024;
 // ATen compiles and keeps a micro-kernel for each shape, so sizes are padded to these steps. AMX needs that of K.
 constexpr int64_t STEP_M = 8, STEP_N = 16, STEP_K = 32;
+// `dot_products` takes DOT_ROWS rows at once. A transposed left operand is interleaved for it in pieces of PIECE rows.
+constexpr int64_t DOT_ROWS = 6, PIECE = BLOCK_M / 2;
 
-inline at::ScalarType packed_dtype(bool paired) { return paired ? at::kBFloat16 : at::kFloat; }
+// Which micro-kernel multiplies. The backend chooses.
+enum class Route {
+  widened,  // ATen's, in float32
+  tiles,    // ATen's, in bfloat16, which it multiplies on AMX
+  dots,     // `dot_products`
+};
+
+inline at::ScalarType packed_dtype(Route route) { return route == Route::widened ? at::kFloat : at::kBFloat16; }
+
+using Pair [[gnu::may_alias]] = uint32_t;  // two bfloat16 values
+
+// Pairs the rows of a block of at most STEP_K × COLUMNS, with zeros past its edges.
+template <int64_t COLUMNS>
+void interleave(Matrix from, Pair* __restrict to) {
+  alignas(64) uint16_t padded[STEP_K * COLUMNS];
+  if (from.column_stride != 1 || from.rows < STEP_K || from.columns < COLUMNS) {
+    const Matrix whole = Matrix::dense(padded, at::kBFloat16, STEP_K, COLUMNS, COLUMNS);
+    copy_padded(from, whole);
+    from = whole;
+  }
+  for (int64_t k = 0; k < STEP_K; k += 2, to += COLUMNS) {
+    const uint16_t *even = from.at<uint16_t>(k, 0), *odd = from.at<uint16_t>(k + 1, 0);
+    for (int64_t j = 0; j < COLUMNS; ++j) to[j] = even[j] | uint32_t(odd[j]) << 16;
+  }
+}
 
 // The right operand, in panels of BLOCK_N columns.
 class Panels {
  public:
-  static at::Tensor allocate(int64_t copies, int64_t rows, int64_t columns, bool paired) {
-    return scratch({copies, ceil_div(columns, BLOCK_N) * round_up(rows, STEP_K), BLOCK_N}, packed_dtype(paired));
+  static at::Tensor allocate(int64_t copies, int64_t rows, int64_t columns, Route route) {
+    return scratch({copies, ceil_div(columns, BLOCK_N) * round_up(rows, STEP_K), BLOCK_N}, packed_dtype(route));
   }
 
   Panels(Matrix source, Matrix memory)
@@ -37,7 +63,7 @@ class Panels {
       const int64_t k = (by_rows ? piece / count : piece % steps) * STEP_K;
       const Matrix from = source.block(k, panel * BLOCK_N, STEP_K, BLOCK_N);
       const Matrix to = memory.block(panel * size_k + k, 0, STEP_K, BLOCK_N);
-      memory.dtype == at::kFloat ? copy_padded(from, to) : interleave(from, to);
+      memory.dtype == at::kFloat ? copy_padded(from, to) : interleave<BLOCK_N>(from, reinterpret_cast<Pair*>(to.data));
     }
   }
 
@@ -51,27 +77,13 @@ class Panels {
   const int64_t count, size_k;
 
  private:
-  static void interleave(Matrix from, Matrix to) {
-    alignas(64) uint16_t padded[STEP_K * BLOCK_N];
-    if (from.column_stride != 1 || from.rows < STEP_K || from.columns < BLOCK_N) {
-      const Matrix whole = Matrix::dense(padded, at::kBFloat16, STEP_K, BLOCK_N, BLOCK_N);
-      copy_padded(from, whole);
-      from = whole;
-    }
-    for (int64_t k = 0; k < STEP_K; k += 2) {
-      const uint16_t *even = from.at<uint16_t>(k, 0), *odd = from.at<uint16_t>(k + 1, 0);
-      auto* __restrict pairs = reinterpret_cast<uint32_t*>(to.row(k).data);
-      for (int64_t j = 0; j < BLOCK_N; ++j) pairs[j] = even[j] | uint32_t(odd[j]) << 16;
-    }
-  }
-
   const Matrix source, memory;
 };
 
 // Panels that all threads pack together, and then all read.
 struct SharedPanels {
-  SharedPanels(Matrix source, bool paired)
-      : storage(Panels::allocate(1, source.rows, source.columns, paired)), panels(source, Matrix::of(storage, 0)) {
+  SharedPanels(Matrix source, Route route)
+      : storage(Panels::allocate(1, source.rows, source.columns, route)), panels(source, Matrix::of(storage, 0)) {
     in_parallel_runs(panels.pieces(), [&](int64_t first, int64_t end) { panels.pack(first, end); });
   }
 
@@ -83,19 +95,22 @@ struct SharedPanels {
 class StagedRows {
  public:
   // A row's stride is not a power of two, or the rows would compete for the same cache sets.
-  static at::Tensor allocate(int64_t copies, int64_t size_k, bool paired) {
+  static at::Tensor allocate(int64_t copies, int64_t size_k, Route route) {
     const int64_t stride = std::min(BLOCK_K, round_up(size_k, STEP_K)) + STEP_K;
-    return scratch({copies, ceil_div(size_k, BLOCK_K) * BLOCK_M, stride}, packed_dtype(paired));
+    return scratch({copies, ceil_div(size_k, BLOCK_K) * BLOCK_M, stride}, packed_dtype(route));
   }
 
-  explicit StagedRows(Matrix memory) : memory(memory) {}
+  StagedRows(Matrix memory, Route route) : route(route), memory(memory) {}
 
   // Dense rows that need no conversion and no padding, as the head's usually are, are read where they lie. Any other
   // stride would be one more micro-kernel to compile and keep.
   void view_or_load(Matrix source) {
-    const bool whole = source.rows % STEP_M == 0 && source.columns % STEP_K == 0;
+    const bool whole = source.rows % step_m == 0 && source.columns % STEP_K == 0;
     if (whole && source.dtype == memory.dtype && source.column_stride == 1 && source.row_stride == source.columns) {
       in_place = source;
+      interleaved = false;
+    } else if (route == Route::dots && source.row_stride == 1 && source.column_stride != 1) {
+      load_interleaved(source);
     } else {
       load(source);
     }
@@ -103,9 +118,7 @@ class StagedRows {
 
   // `source` goes to the rows from `first` on.
   void load(Matrix source, int64_t first = 0) {
-    in_place.reset();
-    rows = round_up(first + source.rows, STEP_M);
-    size_k = round_up(source.columns, STEP_K);
+    resize(first + source.rows, source.columns, false);
     for (int64_t k = 0; k < size_k; k += BLOCK_K) {
       copy_padded(source.block(0, k, source.rows, BLOCK_K), block(k).block(first, 0, BLOCK_M, BLOCK_K));
     }
@@ -116,8 +129,36 @@ class StagedRows {
     return memory.block(k / BLOCK_K * BLOCK_M, 0, rows, std::min(BLOCK_K, size_k - k));
   }
 
+  // The first pair of a row of `block(k)`.
+  Pair* pairs(int64_t k, int64_t row) const {
+    const int64_t within = interleaved ? row % PIECE : 0;
+    return reinterpret_cast<Pair*>(block(k).row(row - within).data) + within;
+  }
+
+  const Route route;
+  bool interleaved = false;  // then each piece holds its rows' first pairs, their second pairs, and so on
+
  private:
+  // To pair up a transposed source where it lies costs a fraction of transposing it.
+  void load_interleaved(Matrix source) {
+    resize(source.rows, source.columns, true);
+    for (int64_t k = 0; k < size_k; k += STEP_K) {
+      for (int64_t row = 0; row < source.rows; row += PIECE) {
+        Pair* to = pairs(k / BLOCK_K * BLOCK_K, row) + k % BLOCK_K / 2 * PIECE;
+        interleave<PIECE>(source.block(row, k, PIECE, STEP_K).transposed(), to);
+      }
+    }
+  }
+
+  void resize(int64_t height, int64_t width, bool will_interleave) {
+    in_place.reset();
+    interleaved = will_interleave;
+    rows = round_up(height, step_m);
+    size_k = round_up(width, STEP_K);
+  }
+
   const Matrix memory;
+  const int64_t step_m = route == Route::dots ? DOT_ROWS : STEP_M;
   std::optional<Matrix> in_place;
   int64_t rows = 0, size_k = 0;
 };

@@ -1,45 +1,33 @@
 // The matmul that every kernel shares: a @ b, one float32 tile at a time, handed over while it is still in cache.
 //
-// A thread stages BLOCK_M rows of a, and multiplies them by each of b's panels in turn with ATen's micro-kernel. It
-// does so in strips, and between strips asks for a little of the memory that it needs next. That matters with a few
-// hundred tokens, when each row of the head is used for little work.
+// A thread stages BLOCK_M rows of a, and multiplies them by each of b's panels in turn. Meanwhile it asks for the
+// memory that it needs next. That matters with a few hundred tokens, when each row of the head is used for little work.
 #pragma once
 
 #include <ATen/native/CPUBlas.h>
 
-#include "packing.h"
+#include "micro_kernel.h"
 
 namespace fastpref {
-
-constexpr int64_t STRIP = BLOCK_M / 2;  // rows; each further call of the micro-kernel costs more than it hides
 
 struct Tile {
   float* values;  // [BLOCK_M, BLOCK_N]; what lies past `rows` and `columns` may be anything
   int64_t row, column, rows, columns;
 
   Matrix matrix() const { return Matrix::dense(values, at::kFloat, rows, columns, BLOCK_N); }
+  Vec vec(int64_t i, int64_t v) const { return Vec::loadu(values + i * BLOCK_N + v * LANES); }
 };
 
 // One thread's matmul.
 class Multiplier {
  public:
-  explicit Multiplier(Matrix staging) : staged(staging), paired(staging.dtype != at::kFloat) {}
-  ~Multiplier() { at::native::cpublas::brgemm_release(paired); }
+  Multiplier(Matrix staging, Route route) : staged(staging, route) {}
+  ~Multiplier() { at::native::cpublas::brgemm_release(staged.route == Route::tiles); }
 
-  // `values = staged @ panel`. Calls `between(strip, strips)` before each strip.
-  template <class Between>
-  void multiply(const Panels& b, int64_t panel, const Between& between) {
-    const int64_t strips = ceil_div(staged.block(0).rows, STRIP) * ceil_div(b.size_k, BLOCK_K);
-    for (int64_t k = 0, strip = 0; k < b.size_k; k += BLOCK_K) {
-      for (int64_t row = 0; row < staged.block(k).rows; row += STRIP) {
-        between(strip++, strips);
-        const Matrix a = staged.block(k).block(row, 0, STRIP, BLOCK_K);
-        const auto run = [&]<class T>(const T* right) {
-          at::native::cpublas::brgemm(a.rows, round_up(b.columns(panel), STEP_N), a.columns, a.row_stride, BLOCK_N,
-                                      BLOCK_N, /*add_C=*/k > 0, a.at<T>(0, 0), right, values + row * BLOCK_N, paired);
-        };
-        paired ? run(b.at<at::BFloat16>(panel, k)) : run(b.at<float>(panel, k));
-      }
+  // `values = staged @ panel`.
+  void multiply(const Panels& b, int64_t panel, Prefetcher prefetcher = {}) {
+    for (int64_t k = 0; k < b.size_k; k += BLOCK_K) {
+      staged.route == Route::dots ? with_dots(b, panel, k, prefetcher) : with_aten(b, panel, k, prefetcher);
     }
   }
 
@@ -55,11 +43,10 @@ class Multiplier {
       staged.view_or_load(rows_from(row));
       for (int64_t panel = panels.first; panel < panels.end; ++panel, ++done) {
         const Tile tile{values, row, panel * BLOCK_N, rows_from(row).rows, b.columns(panel)};
-        multiply(b, panel, [&](int64_t strip, int64_t strips) {
-          if (out.data) prefetch(out.block(tile.row, tile.column, tile.rows, tile.columns), strip, strips);
-          prefetch(next, (panel - panels.first) * strips + strip, panels.size() * strips);
-          prefetch(later[1], done * strips + strip, tiles * strips);
-        });
+        Prefetcher prefetcher;
+        prefetcher.add(later[1], done, tiles).add(next, panel - panels.first, panels.size());
+        if (out.data) prefetcher.add(out.block(tile.row, tile.column, tile.rows, tile.columns));
+        multiply(b, panel, prefetcher);
         visit(tile);
       }
     }
@@ -69,23 +56,49 @@ class Multiplier {
   alignas(64) float values[BLOCK_M * BLOCK_N] = {};
 
  private:
-  const bool paired;
+  void with_dots(const Panels& b, int64_t panel, int64_t k, Prefetcher& prefetcher) {
+    const auto wide = staged.interleaved ? dot_products<4, true> : dot_products<4, false>;
+    const auto narrow = staged.interleaved ? dot_products<2, true> : dot_products<2, false>;
+    const auto kernel = b.columns(panel) > 2 * LANES ? wide : narrow;
+    const auto* right = reinterpret_cast<const Pair*>(b.at<at::BFloat16>(panel, k));
+    const Matrix a = staged.block(k);
+    for (int64_t row = 0; row < a.rows; row += DOT_ROWS) {
+      kernel(staged.pairs(k, row), a.row_stride / 2, right, a.columns, values + row * BLOCK_N, k > 0, prefetcher);
+    }
+  }
+
+  // In two strips, with a burst of prefetches before each. A further call would cost more than it hides.
+  void with_aten(const Panels& b, int64_t panel, int64_t k, Prefetcher& prefetcher) {
+    constexpr int64_t STRIP = BLOCK_M / 2;
+    const bool paired = staged.route == Route::tiles;
+    for (int64_t row = 0, rows = staged.block(k).rows; row < rows; row += STRIP) {
+      prefetcher.ask_for_share(ceil_div(rows, STRIP) * ceil_div(b.size_k, BLOCK_K));
+      const Matrix a = staged.block(k).block(row, 0, STRIP, BLOCK_K);
+      const auto run = [&]<class T>(const T* right) {
+        at::native::cpublas::brgemm(a.rows, round_up(b.columns(panel), STEP_N), a.columns, a.row_stride, BLOCK_N,
+                                    BLOCK_N, /*add_C=*/k > 0, a.at<T>(0, 0), right, values + row * BLOCK_N, paired);
+      };
+      paired ? run(b.at<at::BFloat16>(panel, k)) : run(b.at<float>(panel, k));
+    }
+  }
 };
 
 // Threads divide the rows of a, and only when those are few, the panels too. The division is fixed, so the bits repeat.
-inline int64_t row_parts(int64_t rows) { return std::clamp<int64_t>(rows / (2 * SQUARE), 1, at::get_num_threads()); }
+constexpr int64_t PART_STEP = 64;
+inline int64_t row_parts(int64_t rows) { return std::clamp<int64_t>(rows / PART_STEP, 1, at::get_num_threads()); }
+inline Range rows_of_part(int64_t rows, int64_t part) { return share(rows, part, row_parts(rows), PART_STEP); }
 
 // Calls `visit(tile, part)` for every tile of `a @ b`, where `part` is which of the `row_parts` it lies in.
 template <class Visit>
-void for_each_tile(Matrix a, Matrix b, bool paired, Matrix out, const Visit& visit) {
-  const SharedPanels shared(b, paired);
+void for_each_tile(Matrix a, Matrix b, Route route, Matrix out, const Visit& visit) {
+  const SharedPanels shared(b, route);
   const Panels& panels = shared.panels;
   const int64_t parts = row_parts(a.rows), groups = std::min(at::get_num_threads() / parts, panels.count);
-  const at::Tensor staging = StagedRows::allocate(parts * groups, a.columns, paired);
+  const at::Tensor staging = StagedRows::allocate(parts * groups, a.columns, route);
   in_parallel(parts * groups, [&](int64_t thread) {
     const int64_t part = thread / groups;
-    const Range rows = share(a.rows, part, parts, SQUARE), own = share(panels.count, thread % groups, groups);
-    Multiplier(Matrix::of(staging, thread))
+    const Range rows = rows_of_part(a.rows, part), own = share(panels.count, thread % groups, groups);
+    Multiplier(Matrix::of(staging, thread), route)
         .walk(a, rows, panels, own, [&](const Tile& tile) { visit(tile, part); }, out);
   });
 }

@@ -17,6 +17,14 @@ constexpr float LOG2E = 1.4426950408889634f;
 // The raw logit of a column that does not count. It is finite, so that its exponential times itself is 0 and not NaN.
 constexpr float MASKED = -1e30f;
 
+// `step(0)` to `step(COUNT - 1)` with no loop, so that arrays which they index can live in registers.
+template <int64_t COUNT, class Step>
+C10_ALWAYS_INLINE void unrolled(const Step& step) {
+  [&]<int64_t... I>(std::integer_sequence<int64_t, I...>) {
+    (step(I), ...);
+  }(std::make_integer_sequence<int64_t, COUNT>());
+}
+
 // 2^x for x < 127, within 1e-7 before rounding. It is exactly 1 at 0, and 0 where the result would be subnormal:
 // many processors multiply those a hundred times slower.
 C10_ALWAYS_INLINE Vec exp2(Vec x) {
@@ -74,6 +82,10 @@ C10_ALWAYS_INLINE void store_pair(Vec low, Vec high, T* to) {
   if constexpr (std::is_same_v<T, float>) {
     low.store(to);
     high.store(to + LANES);
+#if defined(__AVX512BF16__)
+  } else if constexpr (std::is_same_v<T, at::BFloat16>) {  // ATen rounds with integer arithmetic, in 16 instructions
+    _mm512_storeu_si512(to, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+#endif
   } else {
     at::vec::convert_from_float<T>(low, high).store(to);
   }

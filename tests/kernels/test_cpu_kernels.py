@@ -84,6 +84,24 @@ def test_the_sparse_steps_match_pytorch_s(kernels, threads, dtype, layout):
         assert_gradient(found, expected, 1e-6)
 
 
+@pytest.mark.parametrize("schedule", ["frozen", "bonus"])
+def test_the_route_that_amx_takes(kernels, monkeypatch, schedule):
+    if kernels._route(torch.empty(0, dtype=torch.bfloat16)) != kernels._Route.DOTS:
+        pytest.skip("is this processor's own route, or above it")
+    monkeypatch.setattr(kernels, "_bfloat16_route", lambda: kernels._Route.TILES)
+    assert_passed(cases.check(LARGE, schedule, "cpu", torch.bfloat16, CPU))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_of_an_operand_are_copied(kernels, threads, dtype):
+    source, out = kernels.new_operand(torch.empty(0, dtype=dtype), 5, 70).normal_(), torch.zeros(2, 70, dtype=dtype)
+    before = source.clone()
+    kernels.copy_rows(source, torch.tensor([3, 1]), out)
+    kernels.copy_rows(source, torch.tensor([3, 4]), source, torch.tensor([0, 2]))
+    assert torch.equal(out, before[[3, 1]])
+    assert torch.equal(source, before[[3, 1, 4, 3, 4]])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_without_onednn(monkeypatch, dtype):
     """ATen then calls BLAS for each tile, as it does on Arm."""

@@ -1,6 +1,8 @@
 """The `Backend` steps on the C++ kernels. Importing this module builds or loads them."""
 
+import enum
 import functools
+import math
 from typing import Any
 
 import torch
@@ -27,9 +29,21 @@ scan_top, scan_both = torch_backend.scan_top, torch_backend.scan_both
 mixture_sums, divergence_grads = torch_backend.mixture_sums, torch_backend.divergence_grads
 
 
+class _Route(enum.IntEnum):
+    """Which micro-kernel multiplies, as in packing.h."""
+
+    WIDENED, TILES, DOTS = range(3)
+
+
 def new_operand(like: Tensor, *shape: int) -> Tensor:
     """The kernels pad a ragged operand in memory of their own."""
-    return like.new_empty(shape)
+    buffer = like.new_empty(math.prod(shape))
+    return buffer if len(shape) == 1 else as_operand(buffer, *shape)
+
+
+def as_operand(buffer: Tensor, n: int, width: int) -> Tensor:
+    """Tokens lie side by side, as a tile holds them and as the weight gradient's matmul reads them."""
+    return buffer[: n * width].view(width, n).T
 
 
 def start_state(head: Head, rows: Rows) -> Tensor:
@@ -83,29 +97,32 @@ def scale_rows(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | Non
     _kernels.scale_rows(source, factors, out, index)
 
 
+def copy_rows(source: Tensor, index: Tensor, out: Tensor, targets: Tensor | None = None) -> None:
+    _kernels.copy_rows(source, index, out, torch.arange(len(index), device="cpu") if targets is None else targets)
+
+
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
-    _kernels.multiply_into(out, a, b, add, _is_paired(a), scratch_bytes)
+    _kernels.multiply_into(out, a, b, add, _route(a), scratch_bytes)
 
 
 def _operands(head: Head, rows: Rows, state: Tensor) -> tuple[Any, ...]:
-    return *_head(head), rows.hidden, rows.labels, state, _is_paired(rows.hidden)
+    return *_head(head), rows.hidden, rows.labels, state, _route(rows.hidden)
 
 
 def _head(head: Head) -> tuple[Any, ...]:
     return head.weight, head.bias, head.start, head.out_scale, head.tanh_scale
 
 
-def _is_paired(operand: Tensor) -> bool:
-    """Whether to multiply in bfloat16. Otherwise operands are widened to float32, a block at a time."""
-    return operand.dtype == torch.bfloat16 and has_bfloat16_instructions() and _has_paired_micro_kernel()
+def _route(operand: Tensor) -> _Route:
+    return _bfloat16_route() if operand.dtype == torch.bfloat16 and has_bfloat16_instructions() else _Route.WIDENED
 
 
 @functools.cache
-def _has_paired_micro_kernel() -> bool:
+def _bfloat16_route() -> _Route:
     """oneDNN may be held below the processor's instructions, and only a call tells."""
     operand = torch.zeros(32, 32, dtype=torch.bfloat16, device="cpu")
     try:
-        _kernels.multiply_into(torch.empty_like(operand), operand, operand, False, True, MIB)
+        _kernels.multiply_into(torch.empty_like(operand), operand, operand, False, _Route.TILES, MIB)
     except RuntimeError:
-        return False
-    return True
+        return _Route.WIDENED
+    return _Route.TILES if torch.cpu._is_amx_tile_supported() else _Route.DOTS

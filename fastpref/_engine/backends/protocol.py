@@ -22,6 +22,9 @@ class Backend(Protocol):
     def new_operand(self, like: Tensor, *shape: int) -> Tensor:
         """Memory for e or the logits' gradient, of which a part will be written, and then go to `multiply_into`."""
 
+    def as_operand(self, buffer: Tensor, n: int, width: int) -> Tensor:
+        """The start of a flat `new_operand` as `[n, width]`, with the strides that this backend prefers."""
+
     def start_state(self, head: Head, rows: Rows) -> Tensor:
         """A new state, which knows each label's raw logit. The shift starts there, or at `MASKED` if that is higher."""
 
@@ -110,6 +113,9 @@ class Backend(Protocol):
 
     def scale_rows(self, source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
         """`out[index] = source * factors[:, None]`, rounded once."""
+
+    def copy_rows(self, source: Tensor, index: Tensor, out: Tensor, targets: Tensor | None = None) -> None:
+        """`out[targets] = source[index]` for two operands, which may be one if no row is both read and written."""
 
     def multiply_into(self, out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
         """`out = a @ b`, or `out += a @ b`, rounded once. `out` has the operands' dtype or the wide one."""

@@ -31,6 +31,8 @@ from fastpref._engine.workspace import MIB, cut
 
 __all__ = [
     "CHUNK_BYTES",
+    "as_operand",
+    "copy_rows",
     "divergence_grads",
     "exp_to_grads",
     "gather_logits",
@@ -54,6 +56,18 @@ CHUNK_BYTES = 320 * MIB
 def new_operand(like: Tensor, *shape: int) -> Tensor:
     """Zeros: a matmul of PyTorch's may read past a slice's edge and multiply that by 0, which would keep a NaN."""
     return like.new_zeros(shape)
+
+
+def as_operand(buffer: Tensor, n: int, width: int) -> Tensor:
+    return buffer[: n * width].view(n, width)
+
+
+def copy_rows(source: Tensor, index: Tensor, out: Tensor, targets: Tensor | None = None) -> None:
+    if targets is None:
+        torch.index_select(source, 0, index, out=out)
+        return
+    for target, row in zip(targets.tolist(), index.tolist(), strict=True):  # indexing would hold them all at once
+        out[target] = source[row]
 
 
 def start_state(head: Head, rows: Rows) -> Tensor:

@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from fastpref._engine.backends.torch_backend import as_operand, copy_rows
 from fastpref._engine.divergence_state import TwoHeads
 from fastpref._engine.head import COLUMN_STEP, Head
 from fastpref._engine.matmuls import multiply_into
@@ -27,6 +28,8 @@ from fastpref.kernels.sparse_multiply import sparse_multiply_into
 
 __all__ = [
     "CHUNK_BYTES",
+    "as_operand",
+    "copy_rows",
     "divergence_grads",
     "exp_to_grads",
     "gather_logits",
