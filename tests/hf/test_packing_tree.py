@@ -19,10 +19,14 @@ from fastpref.hf._tree.tree import PrefixTree, by_length, ranges
 from tests.support.packing import random_rows
 
 
+def tree_of(rows):
+    return PrefixTree.of(np.concatenate(rows), np.array([len(row) for row in rows]))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_each_distinct_prefix_is_one_node(seed):
     rows = random_rows(seed, count=12, vocabulary=3 if seed % 2 else 70_000)
-    tree = PrefixTree.of_sequences(rows)
+    tree = tree_of(rows)
     prefixes = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
     first_seen = {prefix: node for node, prefix in enumerate(dict.fromkeys(prefixes))}
     assert tree.nodes.tolist() == [first_seen[prefix] for prefix in prefixes]
@@ -72,7 +76,7 @@ def dense_attention(tree, q, k, v, reach, softcap=None, sinks=None):
 
 def assert_attends(seed, reach, *, sinks=False, value_dim=8, stored=0, dtype=torch.float32, device="cpu", **options):
     """The first `stored` nodes have keys and values, but no queries."""
-    tree = PrefixTree.of_sequences(random_rows(seed, count=7, longest=70))
+    tree = tree_of(random_rows(seed, count=7, longest=70))
     shapes = [(tree.num_tokens, *shape) for shape in ((4, 8), (2, 8), (2, value_dim))] + [(4,)] * sinks
     inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
     exact = [x.detach().double().requires_grad_() for x in inputs]
@@ -108,7 +112,7 @@ def test_attention_with_other_options(reach, options, monkeypatch, device):
 
 
 def test_dropout_draws_the_same_in_the_backward_pass():
-    tree = PrefixTree.of_sequences([[1, 2, 3], [1, 2, 4, 5]])
+    tree = tree_of([[1, 2, 3], [1, 2, 4, 5]])
     inputs = [torch.randn(5, 2, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
 
     def attend(*inputs, dropout=0.5):
@@ -189,7 +193,7 @@ class Launches(TorchDispatchMode):
 
 def launches(rows, heads, key_heads, head_dim, reach, sinks=False, **options):
     """Of one layer, forward and backward, on tensors without data."""
-    tree = PrefixTree.of_sequences(rows)
+    tree = tree_of(rows)
     shapes = [(tree.num_tokens, count, head_dim) for count in (heads, key_heads, key_heads)] + [(heads,)] * sinks
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
     attend = partial(attention.TreeAttention(tree), *inputs[:3], reach, sinks=inputs[3] if sinks else None, **options)
@@ -268,6 +272,6 @@ def test_who_takes_flash_attention(hip, capability, dtype, head_dim, flash, monk
 
 
 def test_a_cpu_reads_a_prompt_once_for_all_later_rollouts():
-    tree = PrefixTree.of_sequences([[*range(100), rollout // 2, rollout] for rollout in (0, 2, 3, 4, 5)])
+    tree = tree_of([[*range(100), rollout // 2, rollout] for rollout in (0, 2, 3, 4, 5)])
     prefixes = [block for block in attention._cpu_blocks(tree, Reach(), torch.empty(108, 2, 8)) if block.merges]
     assert [(block.queries, block.keys) for block in prefixes] == [(slice(102, 108), slice(0, 100))]
