@@ -44,7 +44,7 @@ C10_ALWAYS_INLINE void map_tile(const Tile tile, Matrix out, const Function& fun
   for (int64_t first = 0; first < tile.rows; first += SQUARE) {
     const int64_t rows = std::min(SQUARE, tile.rows - first);
     for (int64_t i = 0; i < rows; ++i) {
-#pragma GCC unroll 16
+#pragma GCC unroll 4
       for (int64_t v = 0; v < VECTORS; ++v) function(first + i, v).store(results + i * BLOCK_N + v * LANES);
     }
     if (!out.data) continue;

@@ -30,25 +30,29 @@ struct Head {
 struct Operands : Head {
   Matrix hidden;
   const int64_t* labels;
-  SoftmaxState* states;
+  SoftmaxState* states;  // or null
   Route route;
 
   // The label's row of `weight`, which may lie outside it.
   int64_t label_row(int64_t token) const { return labels[token] - start; }
 };
 
+// From products, in place. The arguments are copies, which no store can alias.
+inline void to_raw_logits(const Head head, const Tile tile) {
+  if (!head.bias && !head.tanh_scale) return;
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    for (int64_t j = i * BLOCK_N; j < (i + 1) * BLOCK_N; j += LANES) {
+      head.raw_logit(Vec::loadu(tile.values + j), tile.row + i).store(tile.values + j);
+    }
+  }
+}
+
 // Calls `visit(tile, part)` for every tile of raw logits. `out` is the matrix that it writes, if any.
 template <class Visit>
 void for_each_logit_tile(const Operands& operands, Matrix out, const Visit& visit) {
   const Matrix tokens = operands.hidden.transposed();
   for_each_tile(operands.weight, tokens, operands.route, out, [&](const Tile& tile, int64_t part) {
-    if (const Head head = operands; head.bias || head.tanh_scale) {  // a copy, which no store can alias
-      for (int64_t i = 0; i < tile.rows; ++i) {
-        for (int64_t j = i * BLOCK_N; j < (i + 1) * BLOCK_N; j += LANES) {
-          head.raw_logit(Vec::loadu(tile.values + j), tile.row + i).store(tile.values + j);
-        }
-      }
-    }
+    to_raw_logits(operands, tile);
     visit(tile, part);
   });
 }

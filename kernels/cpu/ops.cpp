@@ -1,10 +1,13 @@
 // The CPU kernels as the operators `torch.ops.fastpref_cpu.*`. This is the only file that is compiled.
 #include <torch/library.h>
 
+#include "divergence_grads.h"
 #include "logit_grads.h"
 #include "matmul.h"
 #include "scan.h"
+#include "scan_both.h"
 #include "sparse.h"
+#include "top.h"
 
 namespace fastpref {
 namespace {
@@ -36,23 +39,55 @@ Head head_of(const Tensor& weight, MaybeTensor bias, int64_t start, double out_s
   return {Matrix::of(weight), bias ? rows_of<float>(*bias) : nullptr, start, float(out_scale), tanh_scale};
 }
 
-// Registers `kernel(operands, extra...)` as an operator whose first nine arguments make up the operands.
-template <class... Extra>
-void define(torch::Library& library, const char* name, void (*kernel)(const Operands&, Extra...)) {
-  library.def(
-      name, [kernel](const Tensor& weight, MaybeTensor bias, int64_t start, double out_scale, MaybeNumber tanh_scale,
-                     const Tensor& hidden, const Tensor& labels, const Tensor& state, int64_t route, Extra... extra) {
-        const Head head = head_of(weight, bias, start, out_scale, tanh_scale);
-        kernel({head, Matrix::of(hidden), integers(labels), rows_of<SoftmaxState>(state), Route(route)}, extra...);
-      });
+// A head and its tokens, as `_operands` gives them in the backend.
+using Arguments = std::tuple<Tensor, std::optional<Tensor>, int64_t, double, MaybeNumber, Tensor, Tensor, int64_t>;
+
+Operands operands_of(const Arguments& arguments, MaybeTensor state = {}) {
+  const auto& [weight, bias, start, out_scale, tanh_scale, hidden, labels, route] = arguments;
+  return {head_of(weight, bias, start, out_scale, tanh_scale), Matrix::of(hidden), integers(labels),
+          state ? rows_of<SoftmaxState>(*state) : nullptr, Route(route)};
 }
 
-void scan_op(const Operands& operands, bool stats, MaybeTensor exp_logits, MaybeTensor products) {
-  Scan(operands, stats, output(exp_logits).transposed(), output(products)).run();
+void start_states_op(const Arguments& arguments, const Tensor& state) { start_states(operands_of(arguments, state)); }
+
+void scan_op(const Arguments& arguments, const Tensor& state, bool stats, MaybeTensor exp_logits,
+             MaybeTensor products) {
+  Scan(operands_of(arguments, state), stats, output(exp_logits).transposed(), output(products)).run();
 }
 
-void logit_grads_op(const Operands& operands, const Tensor& terms, const Tensor& out) {
-  logit_grads(operands, rows_of<GradientTerms>(terms), output(out).transposed());
+void scan_top_op(const Arguments& arguments, const Tensor& state, const Tensor& raw, const Tensor& ids) {
+  const Operands operands = operands_of(arguments, state);
+  TopLogits top(operands, raw.size(1));
+  Scan(operands, false, {}, {}).run([&](const Tile& tile, int64_t part) { top.offer(tile, part); });
+  top.write(raw.data_ptr<float>(), ids.data_ptr<int64_t>());
+}
+
+void scan_both_op(const Arguments& policy_arguments, const Arguments& ref, int64_t kind, MaybeTensor sums,
+                  MaybeTensor stored) {
+  const Operands policy = operands_of(policy_arguments);
+  if (stored) prefer_huge_pages(*stored);
+  ScanBoth scan(policy, operands_of(ref), Kind(kind),
+                stored ? std::optional(Store(*stored, policy.hidden.dtype, Kind(kind))) : std::nullopt);
+  scan.run();
+  if (sums) scan.merge_into(Matrix::of(*sums));
+}
+
+void mixture_sums_op(const Tensor& stored, at::ScalarType inputs, const Tensor& state, double beta,
+                     const Tensor& sums) {
+  mixture_sums(Store(stored, inputs, Kind::jsd), Matrix::of(state), beta, Matrix::of(sums));
+}
+
+void divergence_grads_op(const Arguments& arguments, int64_t kind, double beta, const Tensor& state,
+                         const Tensor& terms, const Tensor& stored, const Tensor& out) {
+  const Operands policy = operands_of(arguments);
+  with_kind(Kind(kind), [&]<Kind KIND>() {
+    divergence_grads<KIND>(policy, Store(stored, policy.hidden.dtype, KIND), Matrix::of(state), Matrix::of(terms), beta,
+                           output(out).transposed());
+  });
+}
+
+void logit_grads_op(const Arguments& arguments, const Tensor& state, const Tensor& terms, const Tensor& out) {
+  logit_grads(operands_of(arguments, state), rows_of<GradientTerms>(terms), output(out).transposed());
 }
 
 void exp_to_grads_op(const Tensor& state, const Tensor& terms, double out_scale, const Tensor& stored,
@@ -107,9 +142,13 @@ void copy_rows_op(const Tensor& source, const Tensor& index, const Tensor& out, 
 }  // namespace
 
 TORCH_LIBRARY(fastpref_cpu, library) {
-  define(library, "start_states", start_states);
-  define(library, "scan", scan_op);
-  define(library, "logit_grads", logit_grads_op);
+  library.def("start_states", start_states_op);
+  library.def("scan", scan_op);
+  library.def("scan_top", scan_top_op);
+  library.def("scan_both", scan_both_op);
+  library.def("mixture_sums", mixture_sums_op);
+  library.def("divergence_grads", divergence_grads_op);
+  library.def("logit_grads", logit_grads_op);
   library.def("exp_to_grads", exp_to_grads_op);
   library.def("gather_logits", gather_logits_op);
   library.def("sparse_multiply_into", sparse_multiply_into_op);

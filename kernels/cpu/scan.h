@@ -35,10 +35,12 @@ class Scan {
         panels(ceil_div(operands.hidden.rows, BLOCK_N)),
         storage(scratch({parts, panels, sizeof(PartialSums) / sizeof(float)}, at::kFloat)) {}
 
-  void run() {
+  // `inspect(tile, part)` sees each tile of raw logits first.
+  void run(c10::function_ref<void(const Tile&, int64_t)> inspect = {}) {
     in_parallel(panels, [&](int64_t panel) { begin(panel); });
     for_each_logit_tile(operands, exp_logits, [&](const Tile& tile, int64_t part) {
       PartialSums& sums = sums_of(part, tile.column / BLOCK_N);
+      if (inspect) inspect(tile, part);
       if (stats) add_raw_logits(tile, sums);
       for_each_label(operands, tile, [](int64_t, float& entry) { entry = MASKED; });
       while (!(stats ? exponentiate<true>(tile, sums) : exponentiate<false>(tile, sums))) {
@@ -164,7 +166,7 @@ class Scan {
   }
 
   int64_t tokens_in(int64_t panel) const { return std::min(BLOCK_N, operands.hidden.rows - panel * BLOCK_N); }
-  Range rows_of(int64_t part) const { return rows_of_part(operands.weight.rows, part); }
+  Range rows_of(int64_t part) const { return Division(operands.weight.rows, panels).rows_of_part(part); }
   PartialSums& sums_of(int64_t part, int64_t panel) const { return all_sums[part * panels + panel]; }
 
   const Operands operands;

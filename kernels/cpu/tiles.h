@@ -83,23 +83,37 @@ class Multiplier {
   }
 };
 
-// Threads divide the rows of a, and only when those are few, the panels too. The division is fixed, so the bits repeat.
-constexpr int64_t PART_STEP = 64;
+constexpr int64_t PART_STEP = 64;  // rows
+
 inline int64_t row_parts(int64_t rows) { return std::clamp<int64_t>(rows / PART_STEP, 1, at::get_num_threads()); }
-inline Range rows_of_part(int64_t rows, int64_t part) { return share(rows, part, row_parts(rows), PART_STEP); }
+
+// Threads divide the rows of a, and only when those are few, the panels too. The division is fixed, so the bits repeat.
+struct Division {
+  Division(int64_t row_count, int64_t panel_count)
+      : row_count(row_count),
+        panel_count(panel_count),
+        parts(row_parts(row_count)),
+        groups(std::min(at::get_num_threads() / parts, panel_count)) {}
+
+  int64_t threads() const { return parts * groups; }
+  int64_t part(int64_t thread) const { return thread / groups; }
+  Range rows(int64_t thread) const { return rows_of_part(part(thread)); }
+  Range rows_of_part(int64_t part) const { return share(row_count, part, parts, PART_STEP); }
+  Range panels(int64_t thread) const { return share(panel_count, thread % groups, groups); }
+
+  const int64_t row_count, panel_count, parts, groups;
+};
 
 // Calls `visit(tile, part)` for every tile of `a @ b`, where `part` is which of the `row_parts` it lies in.
 template <class Visit>
 void for_each_tile(Matrix a, Matrix b, Route route, Matrix out, const Visit& visit) {
   const SharedPanels shared(b, route);
-  const Panels& panels = shared.panels;
-  const int64_t parts = row_parts(a.rows), groups = std::min(at::get_num_threads() / parts, panels.count);
-  const at::Tensor staging = StagedRows::allocate(parts * groups, a.columns, route);
-  in_parallel(parts * groups, [&](int64_t thread) {
-    const int64_t part = thread / groups;
-    const Range rows = rows_of_part(a.rows, part), own = share(panels.count, thread % groups, groups);
+  const Division division(a.rows, shared.panels.count);
+  const at::Tensor staging = StagedRows::allocate(division.threads(), a.columns, route);
+  in_parallel(division.threads(), [&](int64_t thread) {
+    const auto visit_own = [&](const Tile& tile) { visit(tile, division.part(thread)); };
     Multiplier(Matrix::of(staging, thread), route)
-        .walk(a, rows, panels, own, [&](const Tile& tile) { visit(tile, part); }, out);
+        .walk(a, division.rows(thread), shared.panels, division.panels(thread), visit_own, out);
   });
 }
 

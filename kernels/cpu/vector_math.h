@@ -38,6 +38,8 @@ C10_ALWAYS_INLINE Vec exp2(Vec x) {
   return power * at::vec::cast<float>(at::vec::cast<int32_t>(exponent) << Bits(23));
 }
 
+C10_ALWAYS_INLINE Vec exp(Vec x) { return exp2(x * Vec(LOG2E)); }
+
 // The natural logarithm of a positive, finite x, within 4e-8 before rounding. For 0 it is about −88.
 C10_ALWAYS_INLINE Vec log(Vec x) {
   const Bits bits = at::vec::cast<int32_t>(x), exponent = (bits - Bits(0x3f3504f3)) >> Bits(23);  // √½, as bits

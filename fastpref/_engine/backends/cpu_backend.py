@@ -9,15 +9,23 @@ import torch
 from torch import Tensor
 
 from fastpref._engine import softmax_state
-from fastpref._engine.backends import torch_backend
-from fastpref._engine.head import Head
+from fastpref._engine.divergence_state import KINDS, Sums, TwoHeads
+from fastpref._engine.head import COLUMN_STEP, Head
 from fastpref._engine.matmuls import has_bfloat16_instructions
 from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import FIELDS, HEADROOM, SoftmaxState
 from fastpref._engine.workspace import MIB, cut_evenly
 from fastpref.kernels.cpu import build
 
-build.load({"FASTPREF_STATE_FIELDS": ",".join(SoftmaxState._fields), "FASTPREF_HEADROOM": f"{HEADROOM}f"})
+build.load(
+    {
+        "FASTPREF_STATE_FIELDS": ",".join(SoftmaxState._fields),
+        "FASTPREF_SUMS_FIELDS": ",".join(Sums._fields),
+        "FASTPREF_KINDS": ",".join(KINDS),
+        "FASTPREF_HEADROOM": f"{HEADROOM}f",
+        "FASTPREF_COLUMN_STEP": COLUMN_STEP,
+    }
+)
 _kernels = torch.ops.fastpref_cpu
 
 CHUNK_BYTES = 4 * MIB * max(torch.get_num_threads(), 2)  # so that a chunk stays in the last level of cache
@@ -25,8 +33,6 @@ _MOST_TOKENS = 2048  # likewise for the packed hidden states, which every block 
 
 # These are a few values a token, so PyTorch is as fast.
 write_stats, gradient_terms = softmax_state.write_stats, softmax_state.gradient_terms
-scan_top, scan_both = torch_backend.scan_top, torch_backend.scan_both
-mixture_sums, divergence_grads = torch_backend.mixture_sums, torch_backend.divergence_grads
 
 
 class _Route(enum.IntEnum):
@@ -49,7 +55,7 @@ def as_operand(buffer: Tensor, n: int, width: int) -> Tensor:
 def start_state(head: Head, rows: Rows) -> Tensor:
     state = rows.hidden.new_empty((rows.n, FIELDS), dtype=torch.float32)
     for block in cut_evenly(rows.n, _MOST_TOKENS):
-        _kernels.start_states(*_operands(head, rows.part(block), state[block]))
+        _kernels.start_states(_operands(head, rows.part(block)), state[block])
     return state
 
 
@@ -66,16 +72,44 @@ def scan(
 ) -> None:
     for block in cut_evenly(rows.n, _MOST_TOKENS):
         outputs = (None if tensor is None else tensor[block] for tensor in (stored, summed))
-        _kernels.scan(*_operands(head, rows.part(block), state[block]), stats, *outputs)
+        _kernels.scan(_operands(head, rows.part(block)), state[block], stats, *outputs)
     if logprobs is not None:
         softmax_state.write_logprobs(state, logprobs, rows.slots)
+
+
+def scan_top(head: Head, rows: Rows, state: Tensor, k: int, *, scratch_bytes: int) -> tuple[Tensor, Tensor]:
+    raw, ids = state.new_empty((rows.n, k)), rows.labels.new_empty((rows.n, k))
+    heap_bytes = 8 * k * torch.get_num_threads()
+    for block in cut_evenly(rows.n, min(max(scratch_bytes // heap_bytes, 64), _MOST_TOKENS)):
+        _kernels.scan_top(_operands(head, rows.part(block)), state[block], raw[block], ids[block])
+    return raw, ids
+
+
+def scan_both(heads: TwoHeads, rows: Rows, sums: Tensor | None, stored: Tensor | None, *, scratch_bytes: int) -> None:
+    for block in cut_evenly(rows.n, _MOST_TOKENS // 2):
+        sides = _operands(heads.policy, part := rows.part(block)), _operands(heads.ref, part.of_reference())
+        outputs = None if sums is None else sums[block], None if stored is None else stored[:, block]
+        _kernels.scan_both(*sides, KINDS.index(heads.kind), *outputs)
+
+
+def mixture_sums(
+    heads: TwoHeads, rows: Rows, state: Tensor, stored: Tensor, sums: Tensor, *, scratch_bytes: int
+) -> None:
+    _kernels.mixture_sums(stored, rows.hidden.dtype, state, heads.beta, sums)
+
+
+def divergence_grads(
+    heads: TwoHeads, rows: Rows, state: Tensor, terms: Tensor, stored: Tensor, out: Tensor, *, scratch_bytes: int
+) -> None:
+    policy = _operands(heads.policy, rows)
+    _kernels.divergence_grads(policy, KINDS.index(heads.kind), heads.beta, state, terms, stored, out)
 
 
 def logit_grads(
     head: Head, rows: Rows, state: Tensor, terms: Tensor, out: Tensor, *, entropy: bool, scratch_bytes: int
 ) -> None:
     for block in cut_evenly(rows.n, _MOST_TOKENS):
-        _kernels.logit_grads(*_operands(head, rows.part(block), state[block]), terms[block], out[block])
+        _kernels.logit_grads(_operands(head, rows.part(block)), state[block], terms[block], out[block])
 
 
 def exp_to_grads(head: Head, state: Tensor, terms: Tensor, stored: Tensor, out: Tensor) -> None:
@@ -105,8 +139,8 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes
     _kernels.multiply_into(out, a, b, add, _route(a), scratch_bytes)
 
 
-def _operands(head: Head, rows: Rows, state: Tensor) -> tuple[Any, ...]:
-    return *_head(head), rows.hidden, rows.labels, state, _route(rows.hidden)
+def _operands(head: Head, rows: Rows) -> tuple[Any, ...]:
+    return *_head(head), rows.hidden, rows.labels, _route(rows.hidden)
 
 
 def _head(head: Head) -> tuple[Any, ...]:
