@@ -17,8 +17,11 @@ from fastpref.hf._scoring.functions import (
 )
 from fastpref.hf._scoring.heads import ModelLossOutput, ModelStats
 from fastpref.hf._scoring.loader import TokenBudgetSampler, collate_pairs
+from fastpref.hf._scoring.micro_batches import MicroBatch, MicroBatches
 
 __all__ = [
+    "MicroBatch",
+    "MicroBatches",
     "ModelLossOutput",
     "ModelStats",
     "PackedBatch",

@@ -7,14 +7,16 @@ from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import head_of
 from fastpref.hf._reward.model import RewardModel, as_reward_model, stored_tokenizer
 from fastpref.hf._rlpr.scorer import RLPRScorer, score_through
-from fastpref.hf._rlpr.spans import as_many_on_all_shards
+from fastpref.hf._rlpr.spans import in_batches
 from fastpref.hf._scoring.batch import PackedBatch
 from fastpref.hf._scoring.heads import HeadOutputs, backbone_states, score_padded
+from fastpref.hf._scoring.plan import TALLY
 from fastpref.hf._scoring.request import Pack
-from fastpref.hf._scoring.run import TALLY
+from fastpref.hf._tree.carry import CARRY_MIB, Step
 from fastpref.hf._tree.known import findings_for, transform_of
 
 __all__ = [
+    "CARRY_MIB",
     "TALLY",
     "HeadOutputs",
     "Identity",
@@ -23,12 +25,13 @@ __all__ = [
     "PackedBatch",
     "RLPRScorer",
     "RewardModel",
-    "as_many_on_all_shards",
+    "Step",
     "as_reward_model",
     "backbone_states",
     "findings_for",
     "head_of",
     "identity_of",
+    "in_batches",
     "parameters_sha256",
     "score_padded",
     "score_through",

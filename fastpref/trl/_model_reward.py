@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 import torch
@@ -14,8 +12,8 @@ from fastpref.hf._adapter import (
     ModelHandle,
     PackedBatch,
     RewardModel,
-    as_many_on_all_shards,
     as_reward_model,
+    in_batches,
     stored_tokenizer,
     tokenize_pairs,
 )
@@ -61,10 +59,13 @@ class ModelReward:
         """The reward of each completion after its prompt. A sequence beyond the model's context is an error."""
         sequences, handle = self._tokenize(prompts, completions, columns), self._handle(columns.get("log_metric"))
         rewards = torch.zeros(len(sequences), dtype=torch.float64)
-        for batch in as_many_on_all_shards(handle, _batches(sequences, self._batch_tokens)):
+
+        def score(batch: list[int]) -> None:
             rows = [sequences[index] for index in batch] or [[0]]
             found = handle.evaluate(partial(handle.probe, PackedBatch(rows, [[[]]] * len(rows), "rollout")))
             rewards[batch] = found[: len(batch)].cpu().double()
+
+        in_batches(handle, sequences, self._batch_tokens, score)
         return rewards.tolist()
 
     def _tokenize(
@@ -88,20 +89,6 @@ class ModelReward:
 
             self._model = prepare_deepspeed(self._model, trainer.accelerator)
         return ModelHandle.of(self._model)
-
-
-def _batches(sequences: list[list[int]], max_tokens: int) -> list[list[int]]:
-    """Indices of the sequences, with like prefixes together, in batches whose trees have at most `max_tokens`."""
-    batches: list[list[int]] = []
-    used = 0
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        tokens, last = sequences[index], sequences[batches[-1][-1]] if batches else []
-        used += len(tokens) - sum(takewhile(bool, map(eq, last, tokens)))
-        if used > max_tokens or not batches:
-            batches.append([])
-            used = len(tokens)
-        batches[-1].append(index)
-    return batches
 
 
 def adopt_reward_models(trainer: Any) -> None:

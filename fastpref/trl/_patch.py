@@ -7,15 +7,16 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from fastpref._api.options import Options
+from fastpref._common.checks import check_number
 from fastpref._engine.backends import BackendName
-from fastpref.hf._adapter import TALLY, ModelHandle, Pack, findings_for, head_of, transform_of
+from fastpref.hf._adapter import CARRY_MIB, TALLY, ModelHandle, Pack, findings_for, head_of, transform_of
 from fastpref.trl._fused_head import fuse_head, handle_of, pack_classifier, pools_last_token
-from fastpref.trl._groups import keep_groups_together
 from fastpref.trl._hooks import around
 from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
 from fastpref.trl._model_reward import adopt_reward_models
 from fastpref.trl._references import Reference, reference_obstacles, use_precomputed
 from fastpref.trl._settings import SAMPLING_KINDS, Settings, keep_settings, kind_of, stock_class
+from fastpref.trl._steps import share_across_steps
 
 Trainer = TypeVar("Trainer")
 
@@ -27,6 +28,7 @@ def patch(
     workspace_mib: float = 640,
     backend: BackendName = "auto",
     reference: Reference = "auto",
+    carry_mib: float = CARRY_MIB,
 ) -> Trainer:
     """Give a TRL trainer fused log-probs, for its policy and its reference.
 
@@ -37,12 +39,13 @@ def patch(
     Args:
         trainer: A `DPOTrainer`, `GRPOTrainer`, `KTOTrainer`, `RLOOTrainer`, `SFTTrainer` or `RewardTrainer`. The last
             has no vocabulary to fuse, and changes only with `pack`.
-        pack: Feed the model no padding, and each prefix that rows of a micro-batch share only once. What
+        pack: Feed the model no padding, and each prefix that rows share once, or twice across a step. What
             cannot be packed is an error; "auto" then fuses the head alone, and says why.
         workspace_mib: The memory that the fused head may use beyond its inputs and results, as in `token_logprobs`.
         backend: The kernels to use, as in `token_logprobs`.
         reference: For a `DPOTrainer` whose rows hold reference log-probs. With "auto" they must come from the trainer's
             own reference model. "stored" uses them whichever model made them, and "model" ignores them.
+        carry_mib: The most that is carried from one micro-batch to the next for each model. 0 carries nothing.
 
     Returns:
         The same trainer.
@@ -62,9 +65,14 @@ def patch(
         True
     """
     Options(workspace_mib=workspace_mib, backend=backend)
+    check_number("carry_mib", carry_mib, least=0)
     if not isinstance(pack, bool) and pack != "auto":
         raise TypeError(f"pack must be True, False or 'auto', got {pack!r}.")
-    install(trainer, Settings(bool(pack), workspace_mib, backend, reference=reference), must_pack=pack is True)
+    install(
+        trainer,
+        Settings(bool(pack), workspace_mib, backend, reference=reference, carry_mib=carry_mib),
+        must_pack=pack is True,
+    )
     return trainer
 
 
@@ -104,6 +112,7 @@ def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
     keep_settings(trainer, settings)
     if kind == "RewardTrainer":
         pack_classifier(trainer, cores[0], settings)
+        share_across_steps(trainer)
         return
     adopt_reward_models(trainer)
     around(trainer, "training_step", _checked_step)
@@ -111,8 +120,7 @@ def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
         fuse_head(trainer, core, settings, stats=core is cores[0])
     if by_methods:
         redirect_methods(trainer)
-    if kind in SAMPLING_KINDS:
-        keep_groups_together(trainer)
+    share_across_steps(trainer)
 
 
 def _asks_for_fused_head(trainer: Any) -> bool:

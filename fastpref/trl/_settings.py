@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fastpref.hf._adapter import CARRY_MIB
+
 KINDS = ("DPOTrainer", "GRPOTrainer", "KTOTrainer", "RewardTrainer", "RLOOTrainer", "SFTTrainer")
 SAMPLING_KINDS = ("GRPOTrainer", "RLOOTrainer")
 
@@ -14,6 +16,7 @@ class Settings:
     backend: str = "auto"
     share: bool = True  # without it, packing only removes padding: the benchmark's baseline
     reference: str = "auto"
+    carry_mib: float = CARRY_MIB
     unpacked_for: str | None = None  # why pack="auto" does not pack
 
 

@@ -1,7 +1,7 @@
 """Padded batches with `pack=True`, against one-by-one passes."""
 
 import warnings
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ from tests.support.packing import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*without shared prompts")
-cached = cache(build)
+cached = cache(partial(build, max_position_embeddings=512))
 ROWS = random_rows(4, count=8)
 ROLLOUTS = [[*range(10, 50), rollout, 7, 8] for rollout in range(60, 66)]
 

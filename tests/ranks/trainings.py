@@ -14,8 +14,9 @@ from accelerate.state import AcceleratorState, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fastpref
+from fastpref.hf._adapter import TALLY
 from tests.ranks import scored_rows
-from tests.support.trainers import ROWS, assert_same_logs, build, logs_of
+from tests.support.trainers import LONG, ROWS, assert_same_logs, build, logs_of, with_system_prompt
 from tests.support.zero_3 import skip_the_extension
 
 ZERO_3 = {
@@ -81,10 +82,25 @@ def main(strategy, folder):
     torch.distributed.barrier()
     precomputing = {"precompute_ref_log_probs": True, "rows": datasets.load_from_disk(folder / "rows")}
     others = {
-        "ddp": [("GRPO", {}), ("Reward", {})],
+        "ddp": [
+            ("GRPO", {"rows": with_system_prompt("GRPO"), "model_changes": LONG, "entropy_coef": 0.1}),
+            ("Reward", {}),
+        ],
         "fsdp2": [("DPO", precomputing), ("Reward", {})],
         "zero3": [("DPO", precomputing)],
     }
+    # The ranks' rows begin differently, so only one of them may have a prefix to store.
+    mixed = datasets.concatenate_datasets([with_system_prompt("DPO").take(5), datasets.Dataset.from_list(ROWS[5:])])
+    carrying = {"rows": mixed, "model_changes": LONG, "per_device_train_batch_size": 1}
+    carrying |= {"gradient_accumulation_steps": 4}
+    stock, fed = logs_of(trainer("stock carried", **carrying)), []
+    for carry_mib in (0, 64):
+        before, patched = TALLY.fed, fastpref.trl.patch(trainer("carried", **carrying), pack=True, carry_mib=carry_mib)
+        assert_same_logs(logs_of(patched), [dict(entry) for entry in stock])
+        torch.distributed.all_reduce(count := torch.tensor(TALLY.fed - before))
+        fed.append(count)
+    assert fed[1] < fed[0]
+
     for kind, settings in others[strategy]:
         stock = logs_of(trainer(f"stock {kind}", kind, **settings))
         assert_same_logs(logs_of(packed(f"patched {kind}", kind, **settings)), stock)

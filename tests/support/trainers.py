@@ -26,7 +26,14 @@ DATA = {
 DATA["RLOO"] = DATA["GRPO"]
 DATA["Reward"] = [row | {"margin": i / 10} for i, row in enumerate(ROWS)]
 DATA["SFT"] = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in ROWS]
+LONG = {"max_position_embeddings": 256}
 FUSED_HEAD = hasattr(trl.trainer.utils, "add_fused_lm_head")  # since TRL 1.15
+
+
+def with_system_prompt(kind):
+    """The rows after a long common beginning. A model needs `LONG` for them."""
+    system = "Answer in as few words as you can, and then stop. "
+    return datasets.Dataset.from_list([row | {"prompt": system + row["prompt"]} for row in DATA[kind]])
 
 
 def varied_reward(completion_ids, **others):

@@ -105,6 +105,15 @@ class ModelHandle(NamedTuple):
     def has_activated_lora(self) -> bool:
         return any(getattr(x, "alora_invocation_tokens", None) for x in vars(self.core).get("peft_config", {}).values())
 
+    @property
+    def state(self) -> tuple[object, ...]:
+        """What a trainer switches between its passes over one model: the mode, autocast and the adapters."""
+        layers = self.core.modules() if "peft_config" in vars(self.core) else ()
+        layer = next((module for module in layers if "_disable_adapters" in vars(module)), None)
+        names = "disable_adapters", "active_adapters", "merged_adapters", "scaling"
+        autocast = torch.is_autocast_enabled(self.device.type) and torch.get_autocast_dtype(self.device.type)
+        return self.core.training, autocast, repr([getattr(layer, name, None) for name in names])
+
     def modules(self) -> Iterator[nn.Module]:
         return (self.core if self.root is None else self.root).modules()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,6 +18,7 @@ from fastpref.hf._model.ranks import gathers_weights
 from fastpref.hf._rlpr.text import AnswerSpan, TokenizedPrompt
 from fastpref.hf._scoring.heads import score_sequences
 from fastpref.hf._scoring.plan import batches_within
+from fastpref.hf._tree.carry import Step
 
 
 class SpanScorer(NamedTuple):
@@ -56,12 +58,11 @@ class SpanScorer(NamedTuple):
                 f"{count} of the sequences exceed max_length={self.max_length}, and get probability 0.", stacklevel=3
             )
 
-        batches = batches_within(self.handle, sequences, self.batch_tokens)
-        batches = as_many_on_all_shards(self.handle, batches, always=self.synchronize)
-        with around() if batches else nullcontext():
-            for batch in batches:
-                found = self._score([sequences[i] for i in batch] or [[0, 0]], [firsts[i] for i in batch] or [1])
-                probability[[places[i] for i in batch]] = found[: len(batch)]
+        def score(batch: list[int]) -> None:
+            found = self._score([sequences[i] for i in batch] or [[0, 0]], [firsts[i] for i in batch] or [1])
+            probability[[places[i] for i in batch]] = found[: len(batch)]
+
+        in_batches(self.handle, sequences, self.batch_tokens, score, around, always=self.synchronize)
         return probability, too_long
 
     def _score(self, sequences: list[list[int]], firsts: list[int]) -> Tensor:
@@ -73,9 +74,22 @@ class SpanScorer(NamedTuple):
         return probability_reward(logprobs, mask, aggregation=self.aggregation)
 
 
-def as_many_on_all_shards(handle: ModelHandle, batches: list[list[int]], *, always: bool = False) -> list[list[int]]:
-    """`batches`, and then empty ones until all ranks of a sharded model have as many. Each needs a pass."""
-    if not (always or gathers_weights(handle.root or handle.core)):
-        return batches
-    dist.all_gather_object(counts := [0] * dist.get_world_size(), len(batches))
-    return batches + [[]] * (max(counts) - len(batches))
+def in_batches(
+    handle: ModelHandle,
+    sequences: list[list[int]],
+    max_tokens: int,
+    score: Callable[[list[int]], None],
+    around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    *,
+    always: bool = False,
+) -> None:
+    """Call `score` with the indices of each batch. They carry their prefixes, and run within `around()`.
+
+    Empty batches follow until all ranks of a sharded model have had as many. Each needs a pass.
+    """
+    batches = batches_within(handle, sequences, max_tokens)
+    if always or gathers_weights(handle.root or handle.core):
+        dist.all_gather_object(counts := [0] * dist.get_world_size(), len(batches))
+        batches += [[]] * (max(counts) - len(batches))
+    with around() if batches else nullcontext():
+        Step([[np.array(sequences[i]) for i in batch] for batch in batches]).run(lambda index: score(batches[index]))

@@ -1,6 +1,7 @@
 """Prompts and their completions, as the rows of a prefix tree."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from fastpref.hf._scoring.request import Rows
 from fastpref.hf._tree.tree import PrefixTree, Tokens, ranges, token_ids
+
+_BY_COMPLETION = "_groups", "_prompt_starts", "_prompt_lengths", "_starts", "_lengths"
 
 
 class PackedBatch:
@@ -69,8 +72,26 @@ class PackedBatch:
         """`[completions, longest]`, on the host: which of the values of `group_logprobs` belong to tokens."""
         return torch.from_numpy(np.arange(self._lengths.max(initial=0)) < self._lengths[:, None])
 
+    def check_turn(self) -> None:
+        """A whole batch may be used at any time."""
+
 
 Prompts = Sequence[Tokens] | PackedBatch
+
+
+Batch = TypeVar("Batch", bound=PackedBatch)
+
+
+def select(batch: PackedBatch, rows: np.ndarray, cls: type[Batch]) -> Batch:
+    """Some of the completions."""
+    part = cls.__new__(cls)
+    vars(part).update({name: getattr(batch, name)[rows] for name in _BY_COMPLETION})
+    part._unit, part._tokens = batch._unit, batch._tokens
+    return part
+
+
+def holds_pairs(batch: PackedBatch) -> bool:
+    return batch._unit == "pair"
 
 
 def rows_of(batch: PackedBatch) -> Rows:
@@ -86,7 +107,7 @@ def as_groups(prompts: Prompts, completions: Sequence[Sequence[Tokens]] | None) 
 
 def as_pairs(prompts: Prompts, chosen: Sequence[Tokens] | None, rejected: Sequence[Tokens] | None) -> PackedBatch:
     batch = _as_batch(pack_pairs, prompts, chosen, rejected)
-    if (np.bincount(batch._groups) != 2).any():
+    if (np.unique(batch._groups, return_counts=True)[1] != 2).any():
         raise ValueError("Every prompt of this batch must have two completions. Use pack_pairs, or group_logprobs.")
     return batch
 

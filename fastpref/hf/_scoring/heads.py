@@ -120,6 +120,7 @@ def call_of(
         raise TypeError(
             "A PackedBatch scores its completions, and has no padding. Leave out labels and attention_mask."
         )
+    batch.check_turn()
     options, others = _split(keywords)
     how = {"pack": True if pack is None else pack, "ignore_index": options.get("ignore_index", -100)}
     return Call(handle, of_rows(handle, rows_of(batch), batch.mask.numpy(), others, support=support, **how), options)
@@ -230,6 +231,7 @@ def backbone_states(
     """`[rows, H]`: the state at each row's last token. Without `last`, `[B, T, H]`, and 0 on padding."""
     handle = handle._replace(headless=True)
     if isinstance(batch, PackedBatch):
+        batch.check_turn()
         request = of_last_tokens(handle, rows_of(batch), {}, pack)
     else:
         inputs = {"input_ids": batch, "attention_mask": attention_mask}

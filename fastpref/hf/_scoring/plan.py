@@ -1,19 +1,37 @@
 """The forward passes that a model makes for a request: one over the tree, or a few over buckets of padded rows."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._model.handle import ModelHandle, without_gradients
+from fastpref.hf._model.head import last_hidden
 from fastpref.hf._model.ranks import has_other_ranks, largest, reenters, replica_groups
+from fastpref.hf._scoring.batch import PackedBatch
 from fastpref.hf._scoring.request import Request, Rows
-from fastpref.hf._tree.known import findings_for, groups_of
+from fastpref.hf._tree.carry import Step, Store
+from fastpref.hf._tree.known import findings_for, groups_of, noisy_states
 from fastpref.hf._tree.layouts import Findings, Layout, in_rows, on_tree
 from fastpref.hf._tree.tree import PrefixTree, Tokens, by_length, common_length, padded_places, token_ids
 
 _WORTH_PACKING = 1 / 64  # a batch without padding runs as it is, unless it shares more than this
+
+
+@dataclass
+class Tally:
+    """What this process has fed its models, counted on the host. Trials are left out."""
+
+    fed: int = 0
+    padded: int = 0  # what plain passes would have fed
+    backend: str | None = None  # of the last call
+    unshared: str | None = None  # why the last call could not share prefixes, if it was asked to
+
+
+TALLY = Tally()
 
 
 class Pass(NamedTuple):
@@ -22,7 +40,7 @@ class Pass(NamedTuple):
     layout: Layout
     shape: tuple[int, ...]  # of its tokens
     wanted: np.ndarray  # which of the request's states it gives
-    sources: np.ndarray  # where each of them is among its flattened states; several may share one
+    sources: np.ndarray  # where each of them is among its states, borrowed ones first; several may share one
 
 
 def plan(handle: ModelHandle, request: Request) -> list[Pass]:
@@ -35,6 +53,7 @@ def plan(handle: ModelHandle, request: Request) -> list[Pass]:
     config = handle.core.config.get_text_config()
     balances = bool(request.keywords.get("output_router_logits", getattr(config, "output_router_logits", False)))
     passes: list[Pass] = []
+    store = _store_for(handle, request, found) if found and request.share and not balances else None
     for places, lengths in _apart(handle, rows) if found else [(np.arange(len(rows.tokens)), rows.lengths)]:
         if balances and passes:
             raise ValueError(
@@ -42,16 +61,53 @@ def plan(handle: ModelHandle, request: Request) -> list[Pass]:
                 "router's auxiliary loss is not a sum over passes. Batch the long rows apart from the short."
             )
         idle = not len(lengths)  # then two tokens stand for nothing
-        tokens, lengths = (np.zeros(2, np.int64), np.array([2])) if idle else (rows.tokens[places], lengths)
-        tree = PrefixTree.of(tokens, lengths, share=request.share)
-        for layout, sources in _layouts(handle, tree, found, request.padded[1], balances):
+        if found and store and not passes and (carry := store.for_rows(rows.split(), whole=bool(found.mixers))):
+            layouts = [(on_tree(handle, carry.tree, found, width=request.padded[1], carry=carry), carry.nodes)]
+        else:
+            tokens, lengths = (np.zeros(2, np.int64), np.array([2])) if idle else (rows.tokens[places], lengths)
+            tree = PrefixTree.of(tokens, lengths, share=request.share)
+            layouts = list(_layouts(handle, tree, found, request.padded[1], balances))
+        for layout, sources in layouts:
             by_place = np.full(len(rows.tokens), -1)
             by_place[places] = sources[: len(places)]
             wanted, ids = np.flatnonzero(by_place[request.places] >= 0), layout.inputs["input_ids"]
-            others = {name: torch.zeros_like(ids) if torch.is_tensor(x) else x for name, x in request.keywords.items()}
-            layout = layout._replace(inputs=others | layout.inputs)
-            passes.append(Pass(layout, ids.shape, wanted, by_place[request.places[wanted]]))
+            passes.append(Pass(_with_keywords(layout, request), ids.shape, wanted, by_place[request.places[wanted]]))
     return passes
+
+
+def _with_keywords(layout: Layout, request: Request) -> Layout:
+    ids = layout.inputs["input_ids"]
+    others = {name: torch.zeros_like(ids) if torch.is_tensor(x) else x for name, x in request.keywords.items()}
+    return layout._replace(inputs=others | layout.inputs)
+
+
+def _store_for(handle: ModelHandle, request: Request, found: Findings) -> Store | None:
+    """What the model carries through the running step. A pass that has to store it ahead is made here."""
+    if (step := Step.running()) is None or found.carried_bytes is None or not (step.stretches or groups_of(handle)):
+        return None
+    state = *handle.state, tuple(name for name, x in request.keywords.items() if torch.is_tensor(x))
+    if (store := step.stores.get((handle.core, state))) is None:
+        costs = [each.size * found.carried_bytes + found.state_bytes for each in step.stretches]
+        longest = max((len(row) for rows in step.batches for row in rows), default=0)
+        is_exact = state not in noisy_states(handle) and not _passes_rope_s_switch(handle, np.array([longest]))
+        store = step.stores[handle.core, state] = Store(step, handle, state, costs if is_exact else [])
+    if torch.is_grad_enabled():
+        if store.passes_ahead is None:  # ranks that share the weights make each such pass together
+            due = torch.tensor([bool(each) for each in store.openings], device="cpu")
+            store.passes_ahead = largest(groups_of(handle), due).tolist()
+        if store.passes_ahead[step.index] and (store.has_more_to_store() or groups_of(handle)):
+            with without_gradients():
+                carry, store.passes_ahead[step.index] = store.ahead(), False
+                inputs, overrides, *_ = _with_keywords(on_tree(handle, carry.tree, found, carry=carry), request)
+                carry.extend("states", last_hidden(handle, handle.probe, inputs, overrides)[0])
+            TALLY.fed += inputs["input_ids"].numel()
+            carry.commit(noisy_states(handle))
+    assert request.rows is not None
+    return None if _passes_rope_s_switch(handle, request.rows.lengths) else store
+
+
+def _passes_rope_s_switch(handle: ModelHandle, lengths: np.ndarray) -> bool:
+    return (kinds := handle.rope_kinds(lengths)) is not None and bool(kinds.any())
 
 
 def _apart(handle: ModelHandle, rows: Rows) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -88,22 +144,35 @@ def _layouts(
         yield in_rows(handle, tree, bucket, width=width), sources
 
 
-def batches_within(handle: ModelHandle, sequences: Sequence[Tokens], max_tokens: int) -> list[list[int]]:
-    """Indices of `sequences`, with like prefixes together. A sequence of more than `max_tokens` stands alone.
+def batches_within(
+    handle: ModelHandle, sequences: Sequence[Tokens], max_tokens: int, *, together: int = 1
+) -> list[list[int]]:
+    """Indices of `sequences`, with like prefixes side by side. Runs of `together` are not split, however long.
 
     This may run the sharing trial, so on a sharded model every rank calls it, even with no sequences.
     """
+    if handle.core.get_output_embeddings() is None:  # a reward model, whose backbone is tried from within its forward
+        handle.trial(partial(handle.probe, PackedBatch([[0]], [[[]]])))
     shares = findings_for(handle, warn=True).obstacle is None
     rows = [token_ids(tokens, f"row {row}") for row, tokens in enumerate(sequences)]
+    units = [list(range(first, first + together)) for first in range(0, len(rows), together)]
+    units.sort(key=lambda unit: rows[unit[0]].tobytes() if shares else -max(len(rows[row]) for row in unit))
+
+    def cost(batch: list[int], unit: list[int]) -> int:
+        if not shares:
+            return len(unit) * max(len(rows[row]) for row in batch[:together] or unit)
+        near, added = batch[-together:], 0
+        for row in unit:
+            added += len(rows[row]) - max((common_length(rows[each], rows[row]) for each in near), default=0)
+            near.append(row)
+        return added
+
     batches: list[list[int]] = []
     used = 0
-    for row in sorted(range(len(rows)), key=lambda row: rows[row].tobytes() if shares else -len(rows[row])):
-        if batches:
-            first, last = rows[batches[-1][0]], rows[batches[-1][-1]]
-            used += len(rows[row]) - common_length(last, rows[row]) if shares else len(first)
-            if used <= max_tokens:
-                batches[-1].append(row)
-                continue
-        batches.append([row])
-        used = len(rows[row])
+    for unit in units:
+        if batches and (used := used + cost(batches[-1], unit)) <= max_tokens:
+            batches[-1] += unit
+        else:
+            batches.append(unit)
+            used = cost([], unit)
     return batches

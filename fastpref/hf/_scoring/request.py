@@ -35,6 +35,9 @@ class Rows(NamedTuple):
         rows = [token_ids(tokens, f"row {row}") for row, tokens in enumerate(sequences)]
         return cls(np.concatenate(rows), np.array([len(row) for row in rows]), np.arange(len(rows)))
 
+    def split(self) -> list[np.ndarray]:
+        return np.split(self.tokens, self.lengths.cumsum())[:-1]
+
     def places(self, rows: np.ndarray) -> np.ndarray:
         return ranges((self.lengths.cumsum() - self.lengths)[rows], self.lengths[rows])
 

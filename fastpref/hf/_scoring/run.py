@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,22 +17,10 @@ from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import HeadInput, last_hidden, refusal, with_head_replaced
 from fastpref.hf._model.overrides import without_overrides
 from fastpref.hf._model.transform import is_learned, probe_values
-from fastpref.hf._scoring.plan import Pass, plan
+from fastpref.hf._scoring.plan import TALLY, Pass, plan
 from fastpref.hf._scoring.request import Request
 from fastpref.hf._tree import known
-
-
-@dataclass
-class Tally:
-    """What this process has fed its models, counted on the host. Trials are left out."""
-
-    fed: int = 0
-    padded: int = 0  # what plain passes would have fed
-    backend: str | None = None  # of the last call
-    unshared: str | None = None  # why the last call could not share prefixes, if it was asked to
-
-
-TALLY = Tally()
+from fastpref.hf._tree.carry import Step
 
 
 class Targets(NamedTuple):
@@ -93,10 +80,12 @@ def run(handle: ModelHandle, request: Request, head: Head | None = None, options
             if not request.pack or known.groups_of(handle) or not known.has_changed(handle):
                 raise
             known.doubt(handle)
+            Step.forget(handle)
             continue
         if known.confirm(handle, [x for _, checks in done for x in checks], packed=bool(request.pack)):
             return _joined(handle, passes, targets, [results for results, _ in done])
         del passes, done
+        Step.forget(handle)
     raise refusal(handle, "has its logits changed by a hook or a wrapper that does not act on every pass alike")
 
 
@@ -113,7 +102,7 @@ def _forward(
     handle: ModelHandle, own: Pass, targets: Targets, head: Head | None, options: Mapping[str, Any]
 ) -> tuple[Results, list[Tensor]]:
     """One pass, and any check that the model treated its logits as we believed."""
-    inputs, overrides, _ = own.layout
+    inputs, overrides, _, carry = own.layout
 
     def states(hidden: Tensor) -> Tensor:
         hidden = hidden[:, -own.shape[1] :] if handle.learns_prompt else hidden
@@ -123,7 +112,8 @@ def _forward(
                 "Leave out logits_to_keep, and give a label for each image token."
             )
         sources = own.sources[np.searchsorted(own.wanted, targets.firsts)]
-        return hidden.flatten(0, 1).index_select(0, upload(sources, hidden.device))
+        flat = hidden.flatten(0, 1) if carry is None else carry.extend("states", hidden[0])
+        return flat.index_select(0, upload(sources, hidden.device))
 
     if head is None:
         return Results([states(last_hidden(handle, handle.forward, inputs, overrides))], None), []
@@ -173,6 +163,8 @@ def _joined(handle: ModelHandle, passes: list[Pass], targets: list[Targets], don
         owners = tuple(own + before for own, before in zip(owners, np.cumsum([0, *map(len, firsts)]), strict=False))
         whole = Targets(request, np.concatenate(firsts), np.concatenate(slots), np.concatenate(owners), True)
         values = [torch.cat(field) for field in zip(*(each.values for each in done), strict=True)]
+    if (carry := passes[0].layout.carry) is not None:
+        carry.commit(known.noisy_states(handle))
     TALLY.fed += sum(math.prod(each.shape) for each in passes)
     TALLY.padded += math.prod(request.padded)
     TALLY.unshared = request.unpacked_for or (known.findings_for(handle).obstacle if request.pack else None)

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._tree.attention import Reach, TreeAttention
+from fastpref.hf._tree.carry import Carry
 from fastpref.hf._tree.tree import PrefixTree
 
 _NOT_READ = ("position_ids", "cache_position")  # tensors that reach every attention function, and that SDPA ignores
@@ -33,11 +34,15 @@ class Interface:
     `reaches` remembers what each mask was found to be, since asking a mask takes several waits for the device.
     """
 
-    def __init__(self, handle: ModelHandle, tree: PrefixTree, reaches: dict[object, Reach | None]) -> None:
-        self._attention, self._size, self._reaches = TreeAttention(tree), tree.num_tokens, reaches
+    def __init__(
+        self, handle: ModelHandle, tree: PrefixTree, reaches: dict[object, Reach | None], carry: Carry | None
+    ) -> None:
+        self._attention, self._reaches, self._carry = TreeAttention(tree), reaches, carry
+        self._size = tree.num_tokens - (carry.stored if carry else 0)
         # Transformers' SDPA leaves a softcap out, so a model that runs on it has none.
         self._capped = handle.core.config.get_text_config()._attn_implementation != "sdpa"
-        self.layers: set[nn.Module] = set()
+        self.layers: list[nn.Module] = []  # one for each call
+        self.carried_bytes = 0  # of a token's keys and values, and of their gradients in float32
         self.obstacles: list[str] = []
         self.rounds = False  # whether a layer worked in 16 bits
 
@@ -68,9 +73,12 @@ class Interface:
         if unknown := [name for name, x in others.items() if isinstance(x, Tensor) and name not in _NOT_READ]:
             return self._refuse(f"its attention also takes {unknown[0]}", query, value)
         q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+        self.carried_bytes += (k.shape[1:].numel() + v.shape[1:].numel()) * (k.element_size() + 4)
+        if self._carry is not None:
+            k, v = self._carry.extend((layer, "keys"), k), self._carry.extend((layer, "values"), v)
         softcap = softcap if self._capped else None
         out = self._attention(q, k, v, reach, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout)
-        self.layers.add(layer)
+        self.layers.append(layer)
         self.rounds |= out.element_size() == 2
         return out[None].contiguous(), None
 

@@ -37,6 +37,7 @@ class _Known:
     settled: bool = False  # whether a pass has been confirmed since; until then, the model is checked beforehand
     groups: Groups = field(default_factory=dict)  # the ranks that share its weights, and so its trials
     warned_of: str | None = None
+    noisy: set[object] = field(default_factory=set)  # the states in which its passes draw random numbers
 
 
 _KNOWN: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
@@ -73,6 +74,7 @@ def findings_for(handle: ModelHandle, *, warn: bool = False) -> Findings:
         known.groups |= shard_groups(handle.core)
         if largest(known.groups, torch.tensor(has_changed(handle), device="cpu")):
             known.findings = handle.trial(lambda: try_sharing(handle))
+            known.noisy.clear()
             settings, code = _fingerprint(handle)
             known.fingerprint = copy.deepcopy(settings), code
     found = known.findings
@@ -85,6 +87,10 @@ def findings_for(handle: ModelHandle, *, warn: bool = False) -> Findings:
 
 def groups_of(handle: ModelHandle) -> Groups:
     return _known(handle).groups
+
+
+def noisy_states(handle: ModelHandle) -> set[object]:
+    return _known(handle).noisy
 
 
 def has_changed(handle: ModelHandle) -> bool:

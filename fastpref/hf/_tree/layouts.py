@@ -14,6 +14,7 @@ from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import forward_name
 from fastpref.hf._model.overrides import Override, attention_overrides, class_of
 from fastpref.hf._tree.attention import Reach
+from fastpref.hf._tree.carry import Carry
 from fastpref.hf._tree.interface import IndexAsPosition, Interface
 from fastpref.hf._tree.mixers import WholeRows
 from fastpref.hf._tree.tree import PrefixTree, padded_places
@@ -30,6 +31,8 @@ class Findings(NamedTuple):
     mixers: Collection[str] = ()  # they mix tokens outside attention
     counters: Collection[str] = ()  # they count their row's tokens
     takes_counts: bool = False  # the states stay the same when the mask holds counts
+    carried_bytes: int | None = None  # for each token of a carried prefix, with its gradients; None if it cannot carry
+    state_bytes: int = 0  # and for each stretch, what its mixers hold
     reaches: dict[object, Reach | None] = {}  # see `Interface`  # noqa: RUF012
 
 
@@ -37,6 +40,7 @@ class Layout(NamedTuple):
     inputs: dict[str, Any]
     overrides: list[Override]
     interface: Interface | None = None
+    carry: Carry | None = None
 
 
 def in_rows(handle: ModelHandle, tree: PrefixTree, rows: np.ndarray, *, width: int = 1) -> Layout:
@@ -47,19 +51,32 @@ def in_rows(handle: ModelHandle, tree: PrefixTree, rows: np.ndarray, *, width: i
     return Layout({"input_ids": ids, "attention_mask": mask, "use_cache": False}, _embedding(handle, width, None))
 
 
-def on_tree(handle: ModelHandle, tree: PrefixTree, found: Findings, *, width: int = 1, counted: bool = False) -> Layout:
+def on_tree(
+    handle: ModelHandle,
+    tree: PrefixTree,
+    found: Findings,
+    *,
+    width: int = 1,
+    counted: bool = False,
+    carry: Carry | None = None,
+) -> Layout:
     """With `counted`, the mask holds how many rows share each token. A router's auxiliary loss takes it as weights."""
     # Without a mask, Transformers would take restarting positions for unrelated sequences.
     mask = np.bincount(tree.nodes) if counted else np.ones_like(tree.tokens)
-    ids, positions, weights = upload(np.stack([tree.tokens, tree.positions, mask]), handle.device)[:, None]
+    nodes, stored = upload(np.stack([tree.tokens, tree.positions, mask]), handle.device), carry.stored if carry else 0
+    ids, positions, weights = nodes[:, None, stored:]
     inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": weights, "use_cache": False}
     if "cache_position" in parameters_of(class_of(handle.core)):  # Transformers 4 counts with it
         inputs["cache_position"] = positions[0]
-    module, rows, interface = handle.core.get_submodule, WholeRows(tree), Interface(handle, tree, found.reaches)
+    module, rows, interface = handle.core.get_submodule, WholeRows(tree), Interface(handle, tree, found.reaches, carry)
     overrides = attention_overrides([module(name).config for name in found.configured], interface)
     overrides += [(module(name), "__call__", partial(rows, module(name))) for name in found.mixers]
     overrides += [(module(name), "__call__", IndexAsPosition(positions[0]).around) for name in found.counters]
-    return Layout(inputs, overrides + _embedding(handle, width, rows), interface)
+
+    def in_whole_rows(embeddings: nn.Module, call: Callable[..., Tensor]) -> Any:
+        return rows(embeddings, call, nodes[:1])[:, stored:]
+
+    return Layout(inputs, overrides + _embedding(handle, width, in_whole_rows), interface, carry)
 
 
 @cache
@@ -67,7 +84,7 @@ def parameters_of(cls: type[nn.Module]) -> frozenset[str]:
     return frozenset(inspect.signature(cls.forward).parameters)
 
 
-def _embedding(handle: ModelHandle, width: int, rows: WholeRows | None) -> list[Override]:
+def _embedding(handle: ModelHandle, width: int, rows: Callable[..., Tensor] | None) -> list[Override]:
     """Hooks on the input embeddings would take a packed row for one long sequence.
 
     Trainers add and remove them, and most only watch. So each pass looks, and if one acts it gets whole rows. NEFTune's
@@ -90,7 +107,7 @@ def _embedding(handle: ModelHandle, width: int, rows: WholeRows | None) -> list[
     def embed(call: Callable[..., Tensor], ids: Tensor) -> Tensor:
         before, output = _stamp(ids), call(ids)
         if rows is not None and not (plain and plain[0][:2] == (before, _stamp(output))):
-            output = rows(module, call, ids)
+            output = rows(module, call)
         plain.clear()
         if alpha and module._forward_hooks and module.training:
             size = alpha / (width * output.shape[-1]) ** 0.5

@@ -97,13 +97,16 @@ class _Trial:
         # A model that ignores position_ids must have no positions. If it has, their table ends at its context.
         ignores = torch.equal(self.packed(self.tree._replace(positions=self.tree.positions // 2))[0], first)
         length = min(real_length(self.handle), self.handle.context or 2**31) if ignores else real_length(self.handle)
-        if (obstacle := self.compare_twins(length, interface.layers, interface.rounds)) is not None:
+        if (obstacle := self.compare_twins(length, set(interface.layers), interface.rounds)) is not None:
             return Findings("it takes no notice of position_ids" if ignores else obstacle)
         actual = self.packed(self.tree)[0]
         if not _agrees(self.handle, actual[_COMPARED], self.expected, self.padded, rounded=interface.rounds):
             return Findings("its packed states differ from its padded ones")
         counts = _has_router(self.handle) and torch.equal(self.packed(self.tree, counted=True)[0], actual)
-        return self.found._replace(takes_counts=counts)
+        # A layer that attends twice would have two sets of keys in one place.
+        carries = not self.found.mixers and len(set(interface.layers)) == len(interface.layers)
+        carried_bytes = interface.carried_bytes + 8 * actual.shape[-1] if carries else None
+        return self.found._replace(takes_counts=counts, carried_bytes=carried_bytes)
 
     def padded(self, *overrides: Override) -> Tensor:
         rows = np.arange(len(_LENGTHS))
