@@ -15,8 +15,33 @@ inline std::vector<std::array<Lanes, 4>> by_panels(Matrix table) {
   return panels;
 }
 
+// One vector of tokens in several rows. The formulas here are long chains, which the processor overlaps only if their
+// steps alternate.
+constexpr int64_t ABREAST = 4;
+using Abreast = at::vec::VectorizedN<float, ABREAST>;
+
+template <class Function>
+C10_ALWAYS_INLINE Abreast abreast(const Function& row) {
+  Abreast rows;
+  unrolled<ABREAST>([&](int64_t i) { rows[i] = row(i); });
+  return rows;
+}
+
+C10_ALWAYS_INLINE Abreast repeated(Vec each) {
+  return abreast([&](int64_t) { return each; });
+}
+
+C10_ALWAYS_INLINE Abreast exp(const Abreast& x) {
+  return abreast([&](int64_t i) { return exp(x[i]); });
+}
+
+C10_ALWAYS_INLINE Abreast log(const Abreast& x) {
+  return abreast([&](int64_t i) { return log(x[i]); });
+}
+
+template <class V>
 struct Logprobs {
-  Vec logit, log_p, log_q, gap;  // the policy's logit, and δ. The reverse KL has no log q.
+  V logit, log_p, log_q, gap;  // the policy's logit, and δ. The reverse KL has no log q.
 };
 
 // Reads the store a strip at a time, and meanwhile asks for the strip of the next panel.
@@ -24,6 +49,7 @@ class StripReader {
  public:
   void read(const Store& store, int64_t row, int64_t first, const std::array<Lanes, 4>& state) {
     const StoredStrip strip = store.at(row, first);
+    tokens = strip.level.columns;
     Lanes anchors[2];
     copy(strip.level, Matrix::dense(levels, at::kFloat, STRIP_ROWS, BLOCK_N, BLOCK_N));
     copy(strip.gap, Matrix::dense(gaps, at::kFloat, STRIP_ROWS, BLOCK_N, BLOCK_N));
@@ -43,16 +69,21 @@ class StripReader {
   }
 
   template <Kind KIND>
-  C10_ALWAYS_INLINE Logprobs at(int64_t i, int64_t v) {
-    prefetcher.ask();
-    const Vec level = levels[i].vec(v), gap = gaps[i].vec(v), zero(0.f);
-    const Vec x = KIND == Kind::reverse_kl ? level : level + clamp_max(gap, zero), y = level - clamp_min(gap, zero);
-    return {x + offsets[v].logit, x + offsets[v].log_p, y + offsets[v].log_q, gap + offsets[v].gap};
+  Logprobs<Abreast> at(int64_t row, int64_t v) {
+    unrolled<ABREAST>([&](int64_t) { prefetcher.ask(); });
+    const Abreast level = abreast([&](int64_t i) { return levels[row + i].vec(v); }), zero(0.f);
+    const Abreast gap = abreast([&](int64_t i) { return gaps[row + i].vec(v); });
+    const Abreast x = KIND == Kind::reverse_kl ? level : level + clamp_max(gap, zero), y = level - clamp_min(gap, zero);
+    const Logprobs<Vec>& to = offsets[v];
+    return {x + repeated(to.logit), x + repeated(to.log_p), y + repeated(to.log_q), gap + repeated(to.gap)};
   }
 
+  int64_t tokens = 0;
+  Lanes levels[STRIP_ROWS];  // which may be overwritten once they are read
+
  private:
-  Lanes levels[STRIP_ROWS], gaps[STRIP_ROWS];
-  Logprobs offsets[VECTORS];
+  Lanes gaps[STRIP_ROWS];
+  Logprobs<Vec> offsets[VECTORS];
   Prefetcher prefetcher;
 };
 
@@ -74,20 +105,37 @@ void for_each_strip(const Store& store, int64_t rows, Matrix states, const Visit
 }
 
 struct MixtureTerms {
-  Vec value, direction, p;  // of JSD; p · log(p / m); p
+  Abreast value, direction, p;  // of JSD; p · log(p / m); p
 };
 
 // All come from the larger probability and δ, so that what cancels between p and q cancels exactly.
-C10_ALWAYS_INLINE MixtureTerms mixture_terms(Logprobs at, float beta) {
-  const Vec one(1.f), zero(0.f), p_is_larger = at.gap > zero;
-  const Vec larger = exp(clamp_min(at.log_p, at.log_q)), lag = at.gap.abs().neg(), ratio = exp(lag);
-  const Vec share = Vec::blendv(Vec(1 - beta), Vec(beta), p_is_larger);  // of the smaller one
-  const Vec shortfall = share * exp_difference(ratio, one, lag), is_near = shortfall > Vec(-0.5f);
-  const Vec far = fmadd(share, ratio, Vec::blendv(Vec(beta), Vec(1 - beta), p_is_larger));
-  const Vec mixture = Vec::blendv(far, one + shortfall, is_near);                    // m / larger
-  const Vec log_mixture = log(mixture) + ((shortfall - (mixture - one)) & is_near);  // with what its rounding lost
-  const Vec p = larger * Vec::blendv(ratio, one, p_is_larger);
+C10_ALWAYS_INLINE MixtureTerms mixture_terms(const Logprobs<Abreast>& at, float beta) {
+  const Abreast one(1.f), zero(0.f), p_is_larger = at.gap > zero;
+  const Abreast larger = exp(clamp_min(at.log_p, at.log_q)), lag = at.gap.abs().neg(), ratio = exp(lag);
+  const Abreast share = Abreast::blendv(Abreast(1 - beta), Abreast(beta), p_is_larger);  // of the smaller one
+  const Abreast shortfall = share * exp_difference(ratio, one, lag), is_near = shortfall > Abreast(-0.5f);
+  const Abreast far = fmadd(share, ratio, Abreast::blendv(Abreast(beta), Abreast(1 - beta), p_is_larger));
+  const Abreast mixture = Abreast::blendv(far, one + shortfall, is_near);                // m / larger
+  const Abreast log_mixture = log(mixture) + ((shortfall - (mixture - one)) & is_near);  // with what its rounding lost
+  const Abreast p = larger * Abreast::blendv(ratio, one, p_is_larger);
   return {larger * (share * ratio * lag - mixture * log_mixture), p * (clamp_max(at.gap, zero) - log_mixture), p};
+}
+
+[[gnu::flatten]] inline void add_mixture_terms(StripReader& reader, float beta, std::array<Lanes, 3>& sums) {
+  for (int64_t v = 0; v * LANES < reader.tokens; ++v) {
+    Vec value(0.f), direction(0.f), mass(0.f);
+    for (int64_t row = 0; row < STRIP_ROWS; row += ABREAST) {
+      const MixtureTerms terms = mixture_terms(reader.at<Kind::jsd>(row, v), beta);
+      unrolled<ABREAST>([&](int64_t i) {
+        value = value + terms.value[i];
+        direction = direction + terms.direction[i];
+        mass = mass + terms.p[i];
+      });
+    }
+    sums[0].add(v, value);
+    sums[1].add(v, direction);
+    sums[2].add(v, mass);
+  }
 }
 
 // Adds the mixture's terms to the [tokens, 3] `sums`.
@@ -95,17 +143,7 @@ inline void mixture_sums(const Store& store, Matrix states, float beta, Matrix s
   const int64_t parts = row_parts(store.rows), panels = ceil_div(store.tokens, BLOCK_N);
   std::vector<std::array<Lanes, 3>> partial(parts * panels);
   for_each_strip(store, store.rows, states, [&](StripReader& reader, int64_t, int64_t first, int64_t part) {
-    auto& [values, directions, masses] = partial[part * panels + first / BLOCK_N];
-    for (int64_t v = 0; v < VECTORS; ++v) {
-      MixtureTerms sum{0.f, 0.f, 0.f};
-      for (int64_t i = 0; i < STRIP_ROWS; ++i) {
-        const MixtureTerms each = mixture_terms(reader.at<Kind::jsd>(i, v), beta);
-        sum = {sum.value + each.value, sum.direction + each.direction, sum.p + each.p};
-      }
-      values.add(v, sum.value);
-      directions.add(v, sum.direction);
-      masses.add(v, sum.p);
-    }
+    add_mixture_terms(reader, beta, partial[part * panels + first / BLOCK_N]);
   });
   in_parallel(store.tokens, [&](int64_t token) {
     for (int64_t part = 0; part < parts; ++part) {
@@ -115,19 +153,15 @@ inline void mixture_sums(const Store& store, Matrix states, float beta, Matrix s
   });
 }
 
-// A token's `terms` are (a, b, w, c): its gradient is p · (a + b · log p) + w · ψ, and c at its label.
+// Turns a strip's levels into its gradient. With the `terms` (a, b, w, c), that is p · (a + b · log p) + w · ψ.
 template <Kind KIND>
-void divergence_grads(const Operands& policy, const Store& store, Matrix states, Matrix terms, float beta, Matrix out) {
-  const auto panels = by_panels(terms);
-  const int64_t size = policy.weight.rows;
-  const bool has_softcap = policy.tanh_scale.has_value();
-  const Vec cap(policy.out_scale), inverse(1 / policy.out_scale / policy.out_scale);
-  for_each_strip(store, size, states, [&](StripReader& reader, int64_t row, int64_t first, int64_t) {
-    const Lanes* own = panels[first / BLOCK_N].data();
-    const Tile place{nullptr, row, first, std::min(STRIP_ROWS, size - row), std::min(BLOCK_N, store.tokens - first)};
-    map_tile(place, out, [&](int64_t i, int64_t v) {
-      const Logprobs at = reader.at<KIND>(i, v);
-      Vec p, direction;
+[[gnu::flatten]] void to_gradient(StripReader& reader, const Head head, const std::array<Lanes, 4>& terms, float beta) {
+  const Abreast cap(head.out_scale), inverse(1 / head.out_scale / head.out_scale);
+  for (int64_t v = 0; v * LANES < reader.tokens; ++v) {
+    const Abreast a = repeated(terms[0].vec(v)), b = repeated(terms[1].vec(v)), w = repeated(terms[2].vec(v));
+    for (int64_t row = 0; row < STRIP_ROWS; row += ABREAST) {
+      const Logprobs<Abreast> at = reader.at<KIND>(row, v);
+      Abreast p, direction;
       if constexpr (KIND == Kind::jsd) {
         const MixtureTerms mixture = mixture_terms(at, beta);
         p = mixture.p;
@@ -136,9 +170,21 @@ void divergence_grads(const Operands& policy, const Store& store, Matrix states,
         p = exp(at.log_p);
         direction = KIND == Kind::reverse_kl ? p * at.gap : exp_difference(p, exp(at.log_q), at.gap);
       }
-      const Vec grad = fmadd(p * at.log_p, own[1].vec(v), fmadd(p, own[0].vec(v), direction * own[2].vec(v)));
-      return has_softcap ? grad * clamp_min((cap - at.logit) * (cap + at.logit) * inverse, Vec(0.f)) : grad;
-    });
+      Abreast grad = fmadd(p * at.log_p, b, fmadd(p, a, direction * w));
+      if (head.tanh_scale) grad = grad * clamp_min((cap - at.logit) * (cap + at.logit) * inverse, Abreast(0.f));
+      unrolled<ABREAST>([&](int64_t i) { reader.levels[row + i].set(v, grad[i]); });
+    }
+  }
+}
+
+inline void divergence_grads(const Operands& policy, Kind kind, float beta, const Store& store, Matrix states,
+                             Matrix terms, Matrix out) {
+  const auto panels = by_panels(terms);
+  out.rows = policy.weight.rows;
+  for_each_strip(store, out.rows, states, [&](StripReader& reader, int64_t row, int64_t first, int64_t) {
+    with_kind(kind, [&]<Kind KIND>() { to_gradient<KIND>(reader, policy, panels[first / BLOCK_N], beta); });
+    const Matrix place = out.block(row, first, STRIP_ROWS, BLOCK_N);
+    copy(Matrix::dense(reader.levels, at::kFloat, place.rows, place.columns, BLOCK_N), place);
   });
   for (int64_t token = 0; token < store.tokens; ++token) {
     if (const int64_t row = policy.label_row(token); policy.holds(row)) {

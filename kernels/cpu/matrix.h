@@ -48,15 +48,14 @@ struct Matrix {
 // Asks for the cache lines of up to three blocks, a few at a time, so that they arrive during other work.
 class Prefetcher {
  public:
-  // Queues a block, or one of several shares of it.
-  Prefetcher& add(Matrix block, int64_t part = 0, int64_t parts = 1) {
+  // Queues a block, or the share of it that goes with these `steps` of `total`.
+  void add(Matrix block, Range steps = {0, 1}, int64_t total = 1) {
     if (block.column_stride != 1) block = block.transposed();
-    const Range rows = share(block.rows, part, parts);
-    if (block.column_stride != 1 || rows.size() <= 0) return *this;
+    const Range rows{block.rows * steps.first / total, block.rows * steps.end / total};
+    if (block.column_stride != 1 || rows.size() <= 0) return;
     const int64_t width = block.columns * block.itemsize(), stride = block.row_stride * block.itemsize();
     queue[count++] = {block.data + rows.first * stride, rows.size(), width, stride};
     lines += rows.size() * ceil_div(width, LINE);
-    return *this;
   }
 
   C10_ALWAYS_INLINE void ask() {
@@ -89,7 +88,11 @@ class Prefetcher {
   uintptr_t line = 0, end = 0;
 };
 
-inline void prefetch(Matrix block) { Prefetcher().add(block).ask_for_share(); }
+inline void prefetch(Matrix block) {
+  Prefetcher prefetcher;
+  prefetcher.add(block);
+  prefetcher.ask_for_share();
+}
 
 // Calls `function` with a value of the C++ type of `dtype`.
 template <class Function>

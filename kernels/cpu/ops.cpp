@@ -80,10 +80,8 @@ void mixture_sums_op(const Tensor& stored, at::ScalarType inputs, const Tensor& 
 void divergence_grads_op(const Arguments& arguments, int64_t kind, double beta, const Tensor& state,
                          const Tensor& terms, const Tensor& stored, const Tensor& out) {
   const Operands policy = operands_of(arguments);
-  with_kind(Kind(kind), [&]<Kind KIND>() {
-    divergence_grads<KIND>(policy, Store(stored, policy.hidden.dtype, KIND), Matrix::of(state), Matrix::of(terms), beta,
-                           output(out).transposed());
-  });
+  divergence_grads(policy, Kind(kind), beta, Store(stored, policy.hidden.dtype, Kind(kind)), Matrix::of(state),
+                   Matrix::of(terms), output(out).transposed());
 }
 
 void logit_grads_op(const Arguments& arguments, const Tensor& state, const Tensor& terms, const Tensor& out) {

@@ -11,7 +11,7 @@ constexpr int64_t BLOCK_M = 192, BLOCK_N = LANES == 8 ? 32 : 64, BLOCK_K = 1024;
 // ATen compiles and keeps a micro-kernel for each shape, so sizes are padded to these steps. AMX needs that of K.
 constexpr int64_t STEP_M = 8, STEP_N = 16, STEP_K = 32;
 // `dot_products` takes DOT_ROWS rows at once. A transposed left operand is interleaved for it in pieces of PIECE rows.
-constexpr int64_t DOT_ROWS = 6, PIECE = BLOCK_M / 2;
+constexpr int64_t DOT_ROWS = 12, PIECE = BLOCK_M / 2;
 
 // Which micro-kernel multiplies. The backend chooses.
 enum class Route {
@@ -67,7 +67,14 @@ class Panels {
     }
   }
 
+  int64_t rows() const { return source.rows; }
   int64_t columns(int64_t panel) const { return std::min(BLOCK_N, source.columns - panel * BLOCK_N); }
+
+  // Queues as much of `block` as this panel is of the work in `panels`.
+  void prefetch_share(Prefetcher& prefetcher, Matrix block, int64_t panel, Range panels) const {
+    const int64_t before = (panel - panels.first) * BLOCK_N;
+    prefetcher.add(block, {before, before + columns(panel)}, (panels.size() - 1) * BLOCK_N + columns(panels.end - 1));
+  }
 
   template <class T>
   const T* at(int64_t panel, int64_t k) const {

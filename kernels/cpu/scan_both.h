@@ -59,7 +59,7 @@ class ScanBoth {
           Tile tiles[2];
           for (int side : {0, 1}) {
             Prefetcher prefetcher;
-            prefetcher.add(rows_from(side, row + height, rows), panel - own.first, own.size());
+            tokens[side].panels.prefetch_share(prefetcher, rows_from(side, row + height, rows), panel, own);
             for (int64_t i = side * STRIP_ROWS; store && i < height; i += 2 * STRIP_ROWS) {
               prefetcher.add(store->at(row + i, first).memory());
             }
@@ -92,7 +92,7 @@ class ScanBoth {
     const bool pads = store && policy.row + policy.rows == size;
     for (int64_t i = 0; i < (pads ? store->rows - policy.row : policy.rows); i += STRIP_ROWS) {
       Strip x(policy, i, heads[0].out_scale), y(ref, i, heads[1].out_scale);
-      with_kind(kind, [&]<Kind KIND>() { compare_strips<KIND>(x, y, sums); });
+      with_kind(kind, [&]<Kind KIND>() { compare_strips<KIND>(x, y, policy.columns, sums); });
       if (!store) continue;
       const StoredStrip out = store->at(policy.row + i, policy.column);
       x.write(out.level, out.anchors.row(0));
@@ -128,9 +128,9 @@ class ScanBoth {
 
   // Adds to `sums`, and leaves the levels in `policy` and the gaps in `ref`.
   template <Kind KIND>
-  void compare_strips(Strip& policy, Strip& ref, TwoHeadSums* sums) const {
+  void compare_strips(Strip& policy, Strip& ref, int64_t tokens, TwoHeadSums* sums) const {
     const Vec most(heads[0].hidden.dtype == at::kBFloat16 ? 65504.f : INFINITY), least = most.neg();  // of float16
-    for (int64_t v = 0; v < VECTORS; ++v) {
+    for (int64_t v = 0; v * LANES < tokens; ++v) {
       TwoHeadSums own = TwoHeadSums::none();
       own.top = policy.anchor[v];
       own.ref_top = ref.anchor[v];

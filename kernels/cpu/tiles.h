@@ -37,17 +37,18 @@ class Multiplier {
   void walk(Matrix a, Range rows, const Panels& b, Range panels, const Visit& visit, Matrix out,
             std::array<Matrix, 2> later = {}) {
     const auto rows_from = [&](int64_t row) { return a.block(row, 0, std::min(BLOCK_M, rows.end - row), a.columns); };
-    const int64_t tiles = ceil_div(rows.size(), BLOCK_M) * panels.size();
     for (int64_t row = rows.first, done = 0; row < rows.end; row += BLOCK_M) {
       const Matrix next = row + BLOCK_M < rows.end ? rows_from(row + BLOCK_M) : later[0];
       staged.view_or_load(rows_from(row));
-      for (int64_t panel = panels.first; panel < panels.end; ++panel, ++done) {
+      for (int64_t panel = panels.first; panel < panels.end; ++panel) {
         const Tile tile{values, row, panel * BLOCK_N, rows_from(row).rows, b.columns(panel)};
         Prefetcher prefetcher;
-        prefetcher.add(later[1], done, tiles).add(next, panel - panels.first, panels.size());
+        prefetcher.add(later[1], {done, done + tile.rows}, rows.size() * panels.size());
+        b.prefetch_share(prefetcher, next, panel, panels);
         if (out.data) prefetcher.add(out.block(tile.row, tile.column, tile.rows, tile.columns));
         multiply(b, panel, prefetcher);
         visit(tile);
+        done += tile.rows;
       }
     }
   }
@@ -57,13 +58,12 @@ class Multiplier {
 
  private:
   void with_dots(const Panels& b, int64_t panel, int64_t k, Prefetcher& prefetcher) {
-    const auto wide = staged.interleaved ? dot_products<4, true> : dot_products<4, false>;
-    const auto narrow = staged.interleaved ? dot_products<2, true> : dot_products<2, false>;
-    const auto kernel = b.columns(panel) > 2 * LANES ? wide : narrow;
+    const auto kernel = (staged.interleaved ? dot_products_for<true> : dot_products_for<false>)(b.columns(panel));
     const auto* right = reinterpret_cast<const Pair*>(b.at<at::BFloat16>(panel, k));
     const Matrix a = staged.block(k);
+    const int64_t size_k = round_up(std::min(BLOCK_K, b.rows() - k), 2);  // without most of the padding
     for (int64_t row = 0; row < a.rows; row += DOT_ROWS) {
-      kernel(staged.pairs(k, row), a.row_stride / 2, right, a.columns, values + row * BLOCK_N, k > 0, prefetcher);
+      kernel(staged.pairs(k, row), a.row_stride / 2, right, size_k, values + row * BLOCK_N, k > 0, prefetcher);
     }
   }
 

@@ -93,6 +93,21 @@ C10_ALWAYS_INLINE void store_pair(Vec low, Vec high, T* to) {
   }
 }
 
+// Fewer than two vectors, by the masked loads and stores that AVX-512 has.
+template <class From, class To>
+C10_ALWAYS_INLINE void convert_few(const From* from, To* to, int64_t count) {
+  const int64_t first = std::min(count, LANES);
+  if constexpr (std::is_same_v<From, float>) {
+    alignas(64) To narrow[2 * LANES];
+    store_pair(Vec::loadu(from, first), Vec::loadu(from + first, count - first), narrow);
+    at::vec::Vectorized<To>::loadu(narrow).store(to, count);
+  } else {
+    const auto [low, high] = at::vec::convert_to_float<From>(at::vec::Vectorized<From>::loadu(from, count));
+    low.store(to, first);
+    high.store(to + first, count - first);
+  }
+}
+
 // `count` values from one dtype to another.
 template <class From, class To>
 C10_ALWAYS_INLINE void convert(const From* from, To* to, int64_t count) {
@@ -104,6 +119,9 @@ C10_ALWAYS_INLINE void convert(const From* from, To* to, int64_t count) {
       const auto [low, high] = load_pair(from + i);
       store_pair(low, high, to + i);
     }
+  }
+  if constexpr (LANES == 16 && !std::is_same_v<From, To>) {
+    if (count - i > 1) return convert_few(from + i, to + i, count - i);
   }
   for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
 }

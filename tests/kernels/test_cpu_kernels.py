@@ -35,8 +35,9 @@ def test_many_tiles(threads, schedule, dtype):
     assert_passed(cases.check(LARGE, schedule, "cpu", dtype, CPU))
 
 
-def test_more_tokens_than_one_block(threads):
-    assert_passed(cases.check(cases.Problem(2, 1100, 8, 300, ignored=0), "recomputed", "cpu", torch.bfloat16, CPU))
+@pytest.mark.parametrize("schedule", ["recomputed", "top", "jsd"])
+def test_more_tokens_than_one_block(threads, schedule):
+    assert_passed(cases.check(cases.Problem(2, 1100, 8, 300, ignored=0), schedule, "cpu", torch.bfloat16, CPU))
 
 
 def test_the_bits_repeat(threads):
@@ -55,7 +56,7 @@ def test_a_label_ties_with_its_duplicate(threads):
 
 
 LAYOUTS = [lambda x: x, lambda x: x.T.contiguous().T, lambda x: x.repeat_interleave(2, 1)[:, ::2]]
-sizes = st.sampled_from([1, 31, 64, 97, 200])
+sizes = st.sampled_from([1, 31, 40, 64, 97, 200])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -84,7 +85,7 @@ def test_the_sparse_steps_match_pytorch_s(kernels, threads, dtype, layout):
         assert_gradient(found, expected, 1e-6)
 
 
-@pytest.mark.parametrize("schedule", ["frozen", "bonus"])
+@pytest.mark.parametrize("schedule", ["frozen", "bonus", "kl"])
 def test_the_route_that_amx_takes(kernels, monkeypatch, schedule):
     if kernels._route(torch.empty(0, dtype=torch.bfloat16)) != kernels._Route.DOTS:
         pytest.skip("is this processor's own route, or above it")
