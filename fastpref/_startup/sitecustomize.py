@@ -98,7 +98,8 @@ def _start() -> None:
         when_imported(module, functools.partial(_arm, *trigger))
     process, _, mark = os.environ.get("FASTPREF_RUN", "").partition(":")
     if process == str(os.getpid()):  # the command itself, whose word comes before the shell's next prompt
-        atexit.register(lambda: process == str(os.getpid()) and _say_if_unused(mark))  # not in a fork
+        atexit.register(_say_if_unused, mark)
+        os.register_at_fork(after_in_child=lambda: atexit.unregister(_say_if_unused))
     # The user's own sitecustomize, which this one hides.
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]

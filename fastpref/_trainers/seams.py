@@ -21,8 +21,8 @@ def check_seam(owner: Any, name: str, parameters: str, release: str, *, calls: s
 def around(trainer: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls of this trainer's method go to `wrapper(trainer, method, ...)`. A second request changes nothing."""
     done = vars(trainer).setdefault("_fastpref_wrapped", set())
-    if name not in done:
-        done.add(name)
+    if (key := (name, getattr(wrapper, "func", wrapper).__qualname__)) not in done:
+        done.add(key)
         setattr(trainer, name, functools.partial(wrapper, trainer, getattr(trainer, name)))
 
 

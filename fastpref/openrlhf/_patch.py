@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NoReturn, TypeVar
@@ -12,10 +13,13 @@ from transformers.utils import ModelOutput
 
 from fastpref._api.options import Options
 from fastpref._engine.backends import BackendName
+from fastpref._trainers.seams import check_seam
+from fastpref._trainers.stand_ins import Scorer
+from fastpref.hf._adapter import Pack
+from fastpref.openrlhf._logs import RELEASE, SAVING, join_logs
 from fastpref.openrlhf._score import score
 
 Actor = TypeVar("Actor")
-# A release that took anything else would mean something that we do not compute.
 _PARAMETERS = (
     "self, sequences, action_mask, attention_mask, return_output, allgather_logits, return_logprobs, ring_attn_group, "
     "packed_seq_lens, return_entropy, mm_inputs"
@@ -37,7 +41,7 @@ class ActorOutput(ModelOutput):
         )
 
 
-def patch(actor: Actor, *, pack: bool = False, workspace_mib: float = 640, backend: BackendName = "auto") -> Actor:
+def patch(actor: Actor, *, pack: Pack = False, workspace_mib: float = 640, backend: BackendName = "auto") -> Actor:
     """Give an OpenRLHF actor fused log-probs. Returns the actor.
 
     Its calls keep their arguments and shapes, and its temperature, entropy and auxiliary loss. Log-probs and entropy
@@ -47,7 +51,8 @@ def patch(actor: Actor, *, pack: bool = False, workspace_mib: float = 640, backe
     Args:
         actor: an `openrlhf.models.Actor`, before or after `strategy.prepare`. Give the class itself to patch all the
             actors of this process.
-        pack: run without padding, and with each shared prefix once. It takes the place of `packing_samples`.
+        pack: run without padding, and with each shared prefix once. It takes the place of `packing_samples`. With
+            "auto", a batch that cannot be packed, such as one with images, gets the fused head alone.
         workspace_mib: the most scratch memory for one call, as in `token_logprobs`.
         backend: as in `token_logprobs`.
 
@@ -56,8 +61,28 @@ def patch(actor: Actor, *, pack: bool = False, workspace_mib: float = 640, backe
         >>> Actor = patch(Actor, pack=True)  # doctest: +SKIP
     """
     Options(workspace_mib=workspace_mib, backend=backend)
-    options, how = {"workspace_mib": workspace_mib, "backend": backend}, {"pack": pack}
-    target: Any = actor
+    _install(actor, {"workspace_mib": workspace_mib, "backend": backend}, pack, lambda call: True)
+    return actor
+
+
+def serve(kind: Any, pack: Pack) -> None:
+    """`patch` for `fastpref run`, under which whatever cannot be served runs as stock. A user's own patch stays."""
+    scorer = Scorer(SAVING, pack)
+
+    def serves(call: dict[str, Any]) -> bool:
+        if call["ring_attn_group"] is not None:
+            scorer.decline("fastpref does not serve ring attention")
+        return scorer.serves(call["self"].model)
+
+    if kind.forward.__code__.co_filename != __file__ and not SAVING.has_spoken:
+        try:
+            _install(kind, {}, pack, serves)
+        except ValueError as refusal:
+            SAVING.decline(refusal)
+
+
+def _install(target: Any, options: dict[str, Any], pack: Pack, serves: Callable[[dict[str, Any]], bool]) -> None:
+    how = {"pack": pack}
     previous = _forward_of(target if isinstance(target, type) else type(target))
     signature = inspect.signature(previous)
 
@@ -65,12 +90,15 @@ def patch(actor: Actor, *, pack: bool = False, workspace_mib: float = 640, backe
     def forward(*arguments: Any, **keywords: Any) -> Any:
         call = signature.bind(*arguments, **keywords)
         call.apply_defaults()
-        if call.arguments["action_mask"] is None and not call.arguments["return_logprobs"]:
+        asks = call.arguments["action_mask"] is not None or call.arguments["return_logprobs"]
+        if not (asks and serves(call.arguments)):
             return previous(*arguments, **keywords)
-        return _answer(call.arguments, options, how)
+        join_logs()
+        SAVING.pack = pack
+        with SAVING.counting():
+            return _answer(call.arguments, options, how)
 
     target.forward = forward if isinstance(target, type) else MethodType(forward, target)
-    return actor
 
 
 def _forward_of(kind: Any) -> Any:
@@ -78,10 +106,7 @@ def _forward_of(kind: Any) -> Any:
         raise TypeError(f"fastpref.openrlhf.patch takes an openrlhf.models.Actor or that class, got {kind.__name__}.")
     if kind.forward.__module__ != "openrlhf.models.actor":
         raise ValueError(f"{kind.__name__} has a forward of its own, which the patch would skip. Patch Actor itself.")
-    if (found := ", ".join(inspect.signature(kind.forward).parameters)) != _PARAMETERS:
-        raise ValueError(
-            f"fastpref.openrlhf needs Actor.forward({_PARAMETERS}), as in OpenRLHF 0.11.2. This one takes {found}."
-        )
+    check_seam(kind, "forward", _PARAMETERS, RELEASE)
     return kind.forward
 
 

@@ -13,10 +13,9 @@ def score(
 ) -> HeadOutputs:
     """Values of shape `[B, T − 1]`. The arguments are those of `score_padded`, and the inputs for images and videos."""
     handle, inputs = ModelHandle.of(actor.model), inputs | media
-    if how["pack"]:
-        return score_padded(handle, inputs, labels, **how)
     positions = (inputs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)
-    if getattr(actor, "packing_samples", False):  # an actor made from a model, not from a name, lacks these attributes
+    # An actor made from a model, not from a name, lacks these attributes.
+    if getattr(actor, "packing_samples", False) and not how["pack"]:
         return _score_in_one_row(handle, inputs | {"position_ids": positions}, labels, how)
     if not getattr(actor, "is_vlm", False):
         inputs["position_ids"] = positions

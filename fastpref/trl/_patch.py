@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 from fastpref._api.options import Options
 from fastpref._common.checks import check_number
 from fastpref._engine.backends import BackendName
+from fastpref._trainers.report import show_saving
 from fastpref.hf._adapter import CARRY_MIB, TALLY, ModelHandle, Pack, findings_for, head_of, transform_of
 from fastpref.trl._fused_head import fuse_head, handle_of, pack_classifier, pools_last_token
 from fastpref.trl._hooks import around
 from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
 from fastpref.trl._model_reward import adopt_reward_models
 from fastpref.trl._references import Reference, reference_obstacles, use_precomputed
-from fastpref.trl._settings import SAMPLING_KINDS, Settings, keep_settings, kind_of, stock_class
+from fastpref.trl._settings import SAMPLING_KINDS, Settings, keep_settings, kind_of, settings_of, stock_class
 from fastpref.trl._steps import share_across_steps
 
 Trainer = TypeVar("Trainer")
@@ -73,6 +74,9 @@ def patch(
         Settings(bool(pack), workspace_mib, backend, reference=reference, carry_mib=carry_mib),
         must_pack=pack is True,
     )
+    saving = show_saving(trainer, settings_of(trainer).pack, settings_of(trainer).unpacked_for)
+    if kind_of(trainer) == "RewardTrainer" and not saving.pack:
+        saving.decline(f"it has no vocabulary to fuse, and {saving.unpacked_for}")
     return trainer
 
 

@@ -6,9 +6,11 @@ import pytest
 
 from tests.support.helpers import ROOT
 
-ADAPTERS = ["trl", "verl", "openrlhf"]
+ADAPTERS = ["trl", "verl", "openrlhf", "_llamafactory", "_swift"]
 LAYERS = [  # each may import those after it
     ["_tools"],
+    ["axolotl"],
+    ["_serve"],
     ADAPTERS,
     ["_trainers"],
     ["hf._adapter"],

@@ -1,8 +1,9 @@
-"""OpenRLHF without a GPU. As a script, it runs OpenRLHF's own training commands and records what they log."""
+"""OpenRLHF without a GPU. As a script under `fastpref run`, it runs OpenRLHF's commands and records their logs."""
 
 import importlib
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,9 +12,6 @@ from unittest import mock
 import einops
 import torch
 from transformers import modeling_flash_attention_utils as flash
-
-from tests.project.test_docs import blocks
-from tests.support.helpers import ROOT
 
 
 def load(name):
@@ -40,36 +38,34 @@ def in_float32(configure):
     return configured
 
 
-def command(script, name, arguments):
-    """The logs of the manual's script on `openrlhf.cli.<name>`, in float32 and with the CPU wherever it names CUDA."""
+def command(name, arguments):
+    """What `openrlhf.cli.<name>` gives TensorBoard, in float32 and with the CPU wherever it names CUDA."""
     module = load("openrlhf.utils.deepspeed.deepspeed")
-    strategy, mesh, logs = module.DeepspeedStrategy, module.init_device_mesh, []
+    strategy, mesh, board = module.DeepspeedStrategy, module.init_device_mesh, mock.Mock()
     configs = {name: in_float32(getattr(strategy, name)) for name in ("get_ds_train_config", "get_ds_eval_config")}
-    reduce = strategy.all_reduce
-
-    def recording(self, data, op="mean"):
-        reduced = reduce(self, data, op)
-        logs.extend([reduced] if isinstance(data, dict) else [])
-        return reduced
-
+    sys.modules["torch.utils.tensorboard"] = board
     with (
-        mock.patch.multiple(strategy, all_reduce=recording, **configs),
+        mock.patch.multiple(strategy, **configs),
         mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None),  # gloo needs no compiler
         mock.patch.object(module, "init_device_mesh", lambda device, *shape, **names: mesh("cpu", *shape, **names)),
         mock.patch.multiple(torch.cuda, set_device=mock.Mock(), synchronize=mock.Mock(), current_device=lambda: "cpu"),
         mock.patch.object(sys, "argv", [name, *arguments]),
     ):
-        exec(script.replace("train_dpo", name), {})
-    return logs
+        runpy.run_module(f"openrlhf.cli.{name}", run_name="__main__")
+    logs = {}
+    for (key, value, step), _ in board.SummaryWriter().add_scalar.call_args_list:
+        logs.setdefault(step, {})[key] = value
+    return list(logs.values())
 
 
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
-    (packed,) = (block for block in blocks(ROOT / "docs" / "integrations.md") if block.startswith("# deepspeed"))
-    before, after = packed.split(patching := "fastpref.openrlhf.patch(Actor, pack=True)")
-    scripts, commands = [before + after, before + patching.replace("True", "False") + after, packed], sys.argv[2]
-    results = [{name: command(script, name, rest) for name, rest in json.loads(commands).items()} for script in scripts]
+    actor, commands, results = load("openrlhf.models").Actor, json.loads(sys.argv[-1]), []
+    for start, pack in [(actor.__init__.__wrapped__, ""), (actor.__init__, "0"), (actor.__init__, "1")]:  # stock first
+        os.environ["PYTHON_FASTPREF_PACK"] = pack
+        with mock.patch.multiple(actor, __init__=start, forward=actor.forward):
+            results.append({name: command(name, arguments) for name, arguments in commands.items()})
     if torch.distributed.get_rank() == 0:
-        Path(sys.argv[1]).write_text(json.dumps(results), encoding="utf-8")
+        Path(sys.argv[-2]).write_text(json.dumps(results), encoding="utf-8")
     torch.distributed.barrier()
     os._exit(0)  # gloo's threads can outlive the group, and then sometimes abort the interpreter's shutdown

@@ -96,7 +96,7 @@ def logs_of(trainer, resume=None):
     transformers.set_seed(0)
     trainer.train(resume)
     trainer.evaluate()
-    timed = ("runtime", "per_second", "time")
+    timed = ("runtime", "per_second", "time", "tokens_fed", "tokens_padded")  # and the counts, which are ours
     return [{k: v for k, v in entry.items() if not k.endswith(timed)} for entry in trainer.state.log_history]
 
 

@@ -47,6 +47,8 @@ def test_help(capsys, command):
     ("line", "message"),
     [
         ("train", "invalid choice"),
+        ("run --no-pack", "name a command"),
+        ("run --fast trl dpo", "unrecognized arguments: --fast"),
         ("demo --steps 0", "at least 1"),
         ("demo --model ./nowhere/at/all", "cannot load"),
         ("verify --device tpu", "not among this machine's devices"),

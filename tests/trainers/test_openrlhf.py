@@ -3,6 +3,8 @@
 import copy
 import json
 import shlex
+import socket
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,7 +14,10 @@ import transformers
 
 import fastpref.openrlhf
 from fastpref._tools.tiny import byte_tokenizer
-from tests.support.helpers import ROOT, assert_gradient, assert_values, torchrun
+from fastpref.openrlhf._logs import SAVING
+from fastpref.openrlhf._patch import serve
+from tests.support.frameworks import COUNTS
+from tests.support.helpers import assert_gradient, assert_values, python
 from tests.support.models import COMMON, MIXED, V, tiny
 
 pytest.importorskip("openrlhf")
@@ -21,6 +26,23 @@ from tests.support.openrlhf_on_a_cpu import load
 Actor = load("openrlhf.models").Actor
 pytestmark = pytest.mark.slow
 LAYOUTS = [(False, False), (True, False), (False, True), (True, True)]  # OpenRLHF's packing_samples, and our pack
+RUN = "-m", "fastpref", "run", sys.executable
+IN_A_WORKER = """
+import ray, unittest.mock
+
+@ray.remote
+def score():
+    import torch
+    from tests.support.models import tiny
+    from tests.support.openrlhf_on_a_cpu import load
+    ids = torch.tensor([[2, 3, 4]])
+    return type(load("openrlhf.models").Actor(tiny())(ids, None, ids > 0, True, return_logprobs=True)[1]).__name__
+
+# Even with the dashboard and the statistics off, this server would ask clouds' metadata services where it runs.
+unittest.mock.patch("ray._private.node.Node.start_api_server").start()
+ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=2**27)
+print(ray.get(score.remote()))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -189,6 +211,15 @@ def test_a_ppo_training_step_matches(tmp_path, monkeypatch, packing_samples, pac
     assert_same_gradients(ours, stock)
 
 
+def test_ppo_s_logs_gain_the_counts(monkeypatch):
+    kind = load("openrlhf.trainer.ray.ppo_actor").ActorPPOTrainer
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    SAVING.take()
+    fastpref.openrlhf.patch(Actor(tiny()))(*rollouts())
+    trainer = mock.MagicMock(max_epochs=0, dataloader_pin_memory=False, **{"replay_buffer.sample_batch_size": 1})
+    assert kind.ppo_train(trainer, 0.1) == dict.fromkeys(COUNTS, 36)
+
+
 def test_openrlhf_s_own_commands_log_the_same_under_zero_3(tmp_path):
     tiny(vocab_size=258).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
@@ -196,16 +227,44 @@ def test_openrlhf_s_own_commands_log_the_same_under_zero_3(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
     common = ["--model.model_name_or_path", tmp_path, "--data.dataset", tmp_path / "rows.jsonl"]
     common += ["--ckpt.output_dir", tmp_path / "out", "--model.gradient_checkpointing_enable"]
+    common += ["--logger.tensorboard_dir", tmp_path / "board"]
     common += shlex.split("--ds.zero_stage 3 --ds.attn_implementation sdpa --adam.lr 1e-3 --lr_warmup_ratio 0")
     common += shlex.split("--train.batch_size 4 --train.micro_batch_size 2 --train.max_epochs 1")
     commands = {
         "train_dpo": [*common, "--data.prompt_key", "input", "--model.nll_loss_coef", "0.1"],
         "train_sft": [*common, "--data.output_key", "chosen"],
     }
-    script, logs = ROOT / "tests" / "support" / "openrlhf_on_a_cpu.py", tmp_path / "logs.json"
-    torchrun(script, logs, json.dumps(commands, default=str), DS_ACCELERATOR="cpu", HF_HOME=str(tmp_path / "cache"))
+    logs = tmp_path / "logs.json"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = f"deepspeed.launcher.runner --num_gpus 2 --master_port {port} --module tests.support.openrlhf_on_a_cpu"
+    words = *RUN, "-m", *launch.split(), logs, json.dumps(commands, default=str)
+    printed = python(*words, DS_ACCELERATOR="cpu", HF_HOME=str(tmp_path / "cache")).stderr
+    assert printed.count("fastpref: ") == printed.count("Actor runs its head on the") == 1
     stock, *patched = json.loads(logs.read_bytes())
-    for run in patched:
+    for run, packs in zip(patched, (False, True), strict=True):
         for name, steps in stock.items():
-            assert len(steps) == 3
+            counts = [[step.pop(f"train/{count}") for count in COUNTS] for step in run[name]]
+            assert [fed < padded for fed, padded in counts] == [packs] * 3
             assert run[name] == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in steps]
+
+
+def test_fastpref_run_reaches_the_workers_of_a_local_ray():
+    local = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }  # the second keeps it on loopback
+    done = python(*RUN, "-c", IN_A_WORKER, DS_ACCELERATOR="cpu", **local)
+    assert done.stdout.split()[-1] == "ActorOutput"
+    assert "nothing was patched" not in done.stderr
+
+
+def test_under_fastpref_run_what_cannot_be_served_runs_as_stock(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Actor, "forward", Actor.forward)  # which puts it back afterwards
+    monkeypatch.setattr(SAVING, "has_spoken", False)
+    (actor, _), (ids, actions, mask) = actors(tmp_path, tiny()), rollouts()
+    actor.model.lm_head.register_forward_hook(lambda head, states, logits: logits.roll(1, -1))
+    expected = actor(ids, actions, mask)
+    serve(Actor, "auto")
+    assert all(torch.equal(actor(ids, actions, mask), expected) for _ in range(2))
+    assert capsys.readouterr().err.count("runs as stock: fastpref cannot reproduce the head") == 1

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 _COMMANDS = {
+    "run": "run any training command with fastpref on",
     "demo": "train a small model for a few DPO steps through the fused log-probs",
     "score": "add a model's log-probs or rewards to each pair of a data set",
     "evaluate": "report how often, and by how much, a model prefers the chosen completions",
