@@ -61,7 +61,7 @@ def plan(handle: ModelHandle, request: Request) -> list[Pass]:
                 "router's auxiliary loss is not a sum over passes. Batch the long rows apart from the short."
             )
         idle = not len(lengths)  # then two tokens stand for nothing
-        if found and store and not passes and (carry := store.for_rows(rows.split(), whole=bool(found.mixers))):
+        if found and store and not passes and (carry := store.for_rows(rows.split(), whole=bool(found.forked))):
             layouts = [(on_tree(handle, carry.tree, found, width=request.padded[1], carry=carry), carry.nodes)]
         else:
             tokens, lengths = (np.zeros(2, np.int64), np.array([2])) if idle else (rows.tokens[places], lengths)
@@ -132,7 +132,7 @@ def _layouts(
         buckets = by_length(everything, tree.lengths, in_step=has_other_ranks())
     elif found.obstacle is not None or (balances and not found.takes_counts):
         buckets = [everything]  # an auxiliary loss is not a sum over buckets
-    elif gains or (found.mixers and has_other_ranks()):
+    elif gains or ((found.mixers or found.forked) and has_other_ranks()):
         yield on_tree(handle, tree, found, width=width, counted=balances), tree.nodes
         return
     else:

@@ -15,6 +15,7 @@ from fastpref.hf._model.head import forward_name
 from fastpref.hf._model.overrides import Override, attention_overrides, class_of
 from fastpref.hf._tree.attention import Reach
 from fastpref.hf._tree.carry import Carry
+from fastpref.hf._tree.forks import Forks
 from fastpref.hf._tree.interface import IndexAsPosition, Interface
 from fastpref.hf._tree.mixers import WholeRows
 from fastpref.hf._tree.tree import PrefixTree, padded_places
@@ -28,7 +29,8 @@ class Findings(NamedTuple):
     obstacle: str | None  # why it cannot, and runs in buckets
     refusal: str | None = None  # why it cannot run in buckets either
     configured: Collection[str] = ()  # one module for each of the model's configurations
-    mixers: Collection[str] = ()  # they mix tokens outside attention
+    forked: Collection[str] = ()  # they mix tokens outside attention, with a state that is forked down the tree
+    mixers: Collection[str] = ()  # they mix tokens in some other way, and get whole rows
     counters: Collection[str] = ()  # they count their row's tokens
     takes_counts: bool = False  # the states stay the same when the mask holds counts
     carried_bytes: int | None = None  # for each token of a carried prefix, with its gradients; None if it cannot carry
@@ -71,12 +73,20 @@ def on_tree(
     module, rows, interface = handle.core.get_submodule, WholeRows(tree), Interface(handle, tree, found.reaches, carry)
     overrides = attention_overrides([module(name).config for name in found.configured], interface)
     overrides += [(module(name), "__call__", partial(rows, module(name))) for name in found.mixers]
+    forks = Forks(tree, carry)
+    overrides += [around_forward(module(name), forks) for name in found.forked]
     overrides += [(module(name), "__call__", IndexAsPosition(positions[0]).around) for name in found.counters]
 
     def in_whole_rows(embeddings: nn.Module, call: Callable[..., Tensor]) -> Any:
         return rows(embeddings, call, nodes[:1])[:, stored:]
 
     return Layout(inputs, overrides + _embedding(handle, width, in_whole_rows), interface, carry)
+
+
+def around_forward(module: nn.Module, replacement: Callable[..., Any]) -> Override:
+    """`replacement(module, forward, *args, **kwargs)` runs inside the module's hooks, where its weights are whole."""
+    name = forward_name(module)
+    return module, name, torch.compiler.disable(partial(replacement, module, getattr(module, name)))
 
 
 @cache

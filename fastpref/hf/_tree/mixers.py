@@ -1,11 +1,11 @@
-"""Give whole rows to a module that mixes tokens outside attention, such as a recurrent or a convolution layer.
+"""Give whole rows to a module that mixes tokens outside attention, and whose state cannot be forked.
 
 The packed states are gathered into right-padded rows before it, and each node takes its first copy after it.
 """
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,13 +47,12 @@ class WholeRows:
         if key not in self._layouts:
             self._layouts[key] = _lay_out(self._tree, *key)
         buckets, order, recomputed = self._layouts[key]
-        names = [*inspect.signature(class_of(module).forward).parameters][1:] + [""] * len(args)
 
         def run(bucket: _Bucket) -> Any:
-            def in_rows(name: str, value: Any) -> Any:
-                return tree_map(partial(_in_rows, bucket.nodes, len(order), name), value)
-
-            output = call(*map(in_rows, names, args), **{name: in_rows(name, x) for name, x in kwargs.items()})
+            positional, named = mapped_arguments(module, partial(_in_rows, bucket.nodes, len(order)), args, kwargs)
+            if named.get("cache_position") is not None:
+                named["cache_position"] = torch.arange(bucket.nodes.shape[1], device=key[0])
+            output = call(*positional, **named)
             return tree_map(partial(_firsts, bucket), output)
 
         def joined(*parts: Tensor | None) -> Tensor | None:
@@ -69,17 +68,28 @@ def leading_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return next((x for x in (kwargs.get("hidden_states"), *args, *kwargs.values()) if isinstance(x, Tensor)), None)
 
 
-def _in_rows(nodes: Tensor, size: int, name: str, value: Any) -> Any:
-    """One of a mixer's arguments. It needs no mask, since the padding comes after every real token."""
-    if isinstance(value, Mask) or (isinstance(value, Tensor) and "mask" in name):
-        return None
-    if not isinstance(value, Tensor):
+def mapped_arguments(module: nn.Module, function: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> Any:
+    """A mixer's arguments, with `function` of each tensor. It gets no mask: padding comes after every real token."""
+
+    def leaf(name: str, value: Any) -> Any:
+        if isinstance(value, Mask) or (isinstance(value, Tensor) and "mask" in name):
+            return None
+        return function(value) if isinstance(value, Tensor) else value
+
+    names = _parameters(class_of(module)) + [""] * len(args)
+    positional = [tree_map(partial(leaf, name), x) for name, x in zip(names, args, strict=False)]
+    return positional, {name: tree_map(partial(leaf, name), x) for name, x in kwargs.items()}
+
+
+@cache
+def _parameters(cls: type[nn.Module]) -> list[str]:
+    return [*inspect.signature(cls.forward).parameters][1:]
+
+
+def _in_rows(nodes: Tensor, size: int, value: Tensor) -> Tensor:
+    if value.shape[:2] != (1, size):
         return value
-    if name == "cache_position":
-        return torch.arange(nodes.shape[1], device=value.device)
-    if value.shape[:2] == (1, size):
-        return value.squeeze(0).index_select(0, nodes.flatten().to(value.device)).unflatten(0, nodes.shape)
-    return value
+    return value.squeeze(0).index_select(0, nodes.flatten().to(value.device)).unflatten(0, nodes.shape)
 
 
 def _firsts(bucket: _Bucket, value: Any) -> Tensor | None:

@@ -13,8 +13,9 @@ from fastpref.hf._compat import PADDING_REMEDIES, PreTrainedConfig
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import last_hidden
 from fastpref.hf._model.overrides import Override
+from fastpref.hf._tree.forks import try_forking
 from fastpref.hf._tree.interface import IndexAsPosition
-from fastpref.hf._tree.layouts import Findings, Layout, in_rows, on_tree
+from fastpref.hf._tree.layouts import Findings, Layout, around_forward, in_rows, on_tree
 from fastpref.hf._tree.mixers import leading_tensor
 from fastpref.hf._tree.tree import PrefixTree, ranges
 
@@ -99,6 +100,8 @@ class _Trial:
         length = min(real_length(self.handle), self.handle.context or 2**31) if ignores else real_length(self.handle)
         if (obstacle := self.compare_twins(length, set(interface.layers), interface.rounds)) is not None:
             return Findings("it takes no notice of position_ids" if ignores else obstacle)
+        if self.found.mixers:
+            self.fork(interface.rounds)
         actual = self.packed(self.tree)[0]
         if not _agrees(self.handle, actual[_COMPARED], self.expected, self.padded, rounded=interface.rounds):
             return Findings("its packed states differ from its padded ones")
@@ -116,6 +119,20 @@ class _Trial:
     def packed(self, tree: PrefixTree, *overrides: Override, counted: bool = False) -> tuple[Tensor, Layout]:
         layout = on_tree(self.handle, tree, self.found, counted=counted)
         return _states(self.handle, layout, *overrides)[0], layout
+
+    def fork(self, rounded: bool) -> None:
+        """Each mixer is tried on its own, on the arguments that a pass gives it."""
+        tolerance, sizes = _ROUNDED if _may_round(self.handle, rounded) else _EXACT, dict[str, int | None]()
+
+        def attempt(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if self.names[module] not in sizes:
+                sizes[self.names[module]] = try_forking(module, forward, args, kwargs, tolerance)
+            return forward(*args, **kwargs)
+
+        self.packed(self.tree, *(around_forward(self.handle.core.get_submodule(x), attempt) for x in self.found.mixers))
+        forked = [name for name, size in sizes.items() if size]
+        others = [name for name in self.found.mixers if name not in forked]
+        self.found = self.found._replace(forked=forked, mixers=others, state_bytes=sum(filter(None, sizes.values())))
 
     def compare_twins(self, length: int, layers: set[nn.Module], rounded: bool) -> str | None:
         """One row stands first and last in a long pass, and every module should treat the two alike.
@@ -167,7 +184,7 @@ def _agrees(
     handle: ModelHandle, actual: Tensor, expected: Tensor, again: Callable[[Override], Tensor], *, rounded: bool = False
 ) -> bool:
     """Up to the model's own rounding. States are `[tokens, H]`, and `again` gives `expected` anew."""
-    if not (rounded or _is_narrow(handle) or handle.device.type != "cpu"):  # a GPU may use TF32
+    if not _may_round(handle, rounded):
         return _distance(actual, expected) <= _EXACT
 
     def measure(states: Tensor) -> float:
@@ -185,6 +202,10 @@ def _agrees(
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def _may_round(handle: ModelHandle, rounded: bool) -> bool:
+    return rounded or _is_narrow(handle) or handle.device.type != "cpu"  # a GPU may use TF32
 
 
 def _is_narrow(handle: ModelHandle) -> bool:
