@@ -113,12 +113,12 @@ def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
             raise ValueError(f"fastpref.trl.patch does not support pack=True {reason}.")
         warnings.warn(f"fastpref runs this trainer unpacked. It cannot pack {reason}.", stacklevel=4)
         settings = replace(settings, pack=False, unpacked_for=f"it cannot pack {reason}")
+    adopt_reward_models(trainer)
     keep_settings(trainer, settings)
     if kind == "RewardTrainer":
         pack_classifier(trainer, cores[0], settings)
         share_across_steps(trainer)
         return
-    adopt_reward_models(trainer)
     around(trainer, "training_step", _checked_step)
     for core in cores:
         fuse_head(trainer, core, settings, stats=core is cores[0])

@@ -77,6 +77,7 @@ def under_trainer(base, folder, strategy, *, lora):
     arguments = transformers.TrainingArguments(folder, max_steps=1, disable_tqdm=True, **settings)
     trainer = Ranker(model, arguments, lambda rows: {"pairs": hf.collate_pairs(rows)}, PAIRS)
     trainer.train()
+    assert any(hasattr(x, "ds_id") or hasattr(x, "placements") for x in trainer.model.parameters())
     trainer.save_model(folder)
     torch.distributed.barrier()
     assert_values(hf.RewardModel.from_pretrained(folder, config=base)(IDS), single(IDS))

@@ -66,6 +66,8 @@ def rewarded(folder, lora, **strategy):
     settings = {"per_device_train_batch_size": 2, "max_steps": 2, "lora": lora}
     trainer = scripted(folder, ["A", "Be" * 12, "Cee" * 8, "D"], rewards, **settings, **strategy)
     fastpref.trl.filter_prompts(fastpref.trl.patch(trainer, pack=True), fastpref.StdFilter()).train()
+    weight = next(x for name, x in trainer.model.named_parameters() if "layers" in name)
+    assert bool(strategy) == (hasattr(weight, "ds_id") or hasattr(weight, "placements"))
     names = "rlpr/probability", "rewards/reward_model/mean", "grad_norm"
     return [entry[name] for entry in trainer.state.log_history[:2] for name in names], baselines_of(trainer)
 

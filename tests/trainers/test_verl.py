@@ -10,6 +10,7 @@ import torch
 import fastpref.verl
 from fastpref._tools.verify.cases import schedules_run
 from tests.support.helpers import ROOT, assert_gradient, assert_values, problem, python, torchrun
+from tests.support.models import IDS, own_logprobs, tiny, with_lora
 
 chunked = pytest.importorskip("verl.utils.experimental.torch_functional")
 kernel = pytest.importorskip("verl.utils.kernel.linear_cross_entropy")
@@ -119,9 +120,40 @@ def test_what_cannot_be_served_is_refused(changes, message):
         kernel.linear_cross_entropy(**dict(zip(("hidden", "weight", "labels"), problem(3), strict=True)) | changes)
 
 
+def test_a_shard_of_ulysses_is_scored_by_the_labels_that_it_is_given(monkeypatch):
+    from verl.models.transformers.monkey_patch import apply_monkey_patch
+
+    fastpref.verl.patch()
+    apply_monkey_patch(model := tiny("cohere"), use_fused_kernels=True, fused_kernels_backend="triton")
+    monkeypatch.setattr("verl.utils.ulysses.get_ulysses_sequence_parallel_world_size", lambda: 2)
+    found = model(input_ids=IDS[:, :-1], shift_labels=IDS[:, 1:], temperature=0.6, return_dict=True)
+    assert_values(found.log_probs, own_logprobs(model(IDS).logits / 0.6))
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "message"),
+    [
+        ("llama", False, None),
+        ("llama", True, "adapter"),
+        ("granite", False, "logits_scaling=3"),
+        ("phi", False, "bias"),
+    ],
+)
+def test_a_model_whose_forward_is_verl_s_must_have_a_plain_head(monkeypatch, family, lora, message):
+    from verl.models.transformers import dense_common, monkey_patch
+
+    fastpref.verl.patch()
+    expected = own_logprobs((model := tiny(family))(IDS).logits)
+    monkeypatch.setattr(type(model), "forward", dense_common.forward_with_triton_backend)  # as for Qwen's VL models
+    monkey_patch.apply_monkey_patch(model, use_fused_kernels=True, fused_kernels_backend="torch")
+    model = with_lora(model, target_modules=["lm_head"]) if lora else model
+    with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+        assert_values(model(input_ids=IDS, temperature=1.0, return_dict=True).log_probs[:, :-1], expected)
+
+
 def test_a_release_with_another_seam_is_refused_and_left_alone(monkeypatch):
     monkeypatch.setattr(kernel.LinearCrossEntropy, "forward", lambda ctx, hidden, weight, labels, softcap: None)
-    with pytest.raises(ValueError, match=r"LinearCrossEntropy.*It takes ctx, hidden, weight, labels, softcap"):
+    with pytest.raises(ValueError, match=r"LinearCrossEntropy.*takes ctx, hidden, weight, labels, softcap"):
         fastpref.verl.patch()
     assert FusedLinearForPPO.forward is STOCK_FORWARD
     monkeypatch.delattr(chunked, "FusedLinearForPPO")

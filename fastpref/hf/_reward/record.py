@@ -44,7 +44,8 @@ class Record(NamedTuple):
             was, now = (each.config.get_text_config().to_dict() for each in (stored, decoder))
             settings = {key: now[key] for key in sorted(now.keys() - _NOT_SETTINGS) if now[key] != was.get(key)}
             quantization = None if _quantization(stored) else quantization
-        dtypes = {name: _name(x.dtype) for name, x in own.items() if _is_plain(x) and x.dtype != dtype}
+        others = (item for item in own.items() if item[1].dtype != dtype or not isinstance(item[1], nn.Parameter))
+        dtypes = {name: _name(x.dtype) for name, x in others if _is_plain(x)}
         attention = "eager" if decoder.config._attn_implementation == "eager" else None
         return cls(VERSION, base and base._asdict(), quantization, settings, attention, _name(dtype), dtypes)
 
@@ -63,7 +64,7 @@ class Record(NamedTuple):
 
     def cast(self, decoder: nn.Module) -> None:
         for name, tensor in _tensors(decoder).items():
-            if _is_plain(tensor):
+            if _is_plain(tensor) and (name in self.dtypes or isinstance(tensor, nn.Parameter)):  # releases add buffers
                 tensor.data = tensor.to(getattr(torch, self.dtypes.get(name, self.dtype)))
 
 
