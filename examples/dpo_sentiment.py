@@ -1,4 +1,4 @@
-"""The DPO paper's sentiment experiment in small: reward against KL, for each value of beta.
+"""The DPO paper's sentiment experiment in small: reward against the exact KL, for each value of beta.
 
 The model continues the openings of reviews, a classifier ranks the continuations, and DPO trains on those pairs.
 With --data it trains on your pairs instead (chosen, rejected and optionally prompt), and held-out accuracy takes the
@@ -69,13 +69,14 @@ def dpo(policy: Any, reference: Any, pairs: list[Pair], beta: float) -> torch.Te
 def evaluate(
     policy: Any, reference: Any, tokenizer: Any, judge: Any, held: list[Pair], tokens: int
 ) -> tuple[float, float]:
-    """KL(policy ‖ reference) of a completion, estimated from samples, and the reward."""
+    """KL(policy ‖ reference) of a completion, and the reward. At each sampled token the KL is exact."""
     divergences, rewards = [], []
     for first in range(0, len(held), 8):
         prompts = [pair["prompt_ids"] for pair in held[first : first + 8]]
         groups = sample(policy, tokenizer, prompts, 8 if judge else 1, tokens)
-        batch = hf.pack_groups(prompts, groups)
-        divergences += (hf.group_logprobs(policy, batch) - hf.group_logprobs(reference, batch)).sum(1).tolist()
+        divergences += (
+            hf.model_divergence(policy, reference, hf.pack_groups(prompts, groups)).divergence.sum(1).tolist()
+        )
         if judge:
             rewards += [r for p, own in zip(prompts, groups, strict=True) for r in positivity(judge, tokenizer, p, own)]
         else:
@@ -117,7 +118,10 @@ def main(args: argparse.Namespace) -> None:
                 points.append(evaluate(policy, reference, tokenizer, judge, held, args.new_tokens))
         print(f"beta {beta}: reward {points[-1][1]:.2f} at KL {points[-1][0]:.2f}")
         axes.plot(*zip(*points, strict=True), marker="o", label=f"β = {beta}")
-    axes.set(xlabel="KL from the reference", ylabel="probability of positive" if judge else "held-out accuracy")
+    axes.set(
+        xlabel="KL(policy ‖ reference), in nats a completion",
+        ylabel="probability of positive" if judge else "held-out accuracy",
+    )
     axes.legend()
     args.out.mkdir(parents=True, exist_ok=True)
     axes.figure.savefig(plot := args.out / "reward_against_kl.png")
@@ -126,7 +130,7 @@ def main(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = make_parser(__doc__, model="distilbert/distilgpt2", out="dpo", steps=60, lr=2e-5)
-    parser.add_argument("--beta", type=float, nargs="+", default=[0.1, 1.0], help="default: 0.1 1")
+    parser.add_argument("--beta", type=float, nargs="+", default=[0.1, 0.5, 2.5], help="default: 0.1 0.5 2.5")
     parser.add_argument("--pairs", type=count, default=8, help="in a step (default: 8)")
     parser.add_argument("--held-out", type=count, default=24, help="the most prompts to evaluate on (default: 24)")
     parser.add_argument("--new-tokens", type=count, default=16, help="in a sample (default: 16)")

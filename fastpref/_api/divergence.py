@@ -96,7 +96,7 @@ def linear_divergence_loss(
         tensor(0.4621)
     """
     inputs = prepare_both(hidden, weight, labels, ref, kind=kind, beta=beta, **options)
-    return divergence_loss_of(inputs, loss_fn, units=units)
+    return divergence_loss_of(inputs, loss_fn, units, try_tokens=units is None)
 
 
 def divergence_of(inputs: Inputs) -> TokenDivergence:
@@ -109,14 +109,14 @@ def divergence_of(inputs: Inputs) -> TokenDivergence:
 
 
 def divergence_loss_of(
-    inputs: Inputs, loss_fn: Callable[[TokenDivergence], Tensor], *, units: Tensor | None = None
+    inputs: Inputs, loss_fn: Callable[[TokenDivergence], Tensor], units: Tensor | None, *, try_tokens: bool
 ) -> DivergenceLossOutput:
-    """`linear_divergence_loss` of prepared inputs."""
+    """`linear_divergence_loss` of prepared inputs. With `try_tokens`, a weighted sum is divided finer than `units`."""
     if inputs.shard is not None and torch.compiler.is_compiling():
-        return torch.compiler.disable(divergence_loss_of)(inputs, loss_fn, units=units)
+        return torch.compiler.disable(divergence_loss_of)(inputs, loss_fn, units, try_tokens=try_tokens)
     evaluate, (inputs, hint) = checked_loss(loss_fn, _named), locate_units(inputs, units)
     plan, zero = choose(inputs, entropy_grad=False, units=hint), None
-    if units is None and (finer := choose(inputs, entropy_grad=False, units=_BY_TOKEN)).schedule == "single_pass":
+    if try_tokens and (finer := choose(inputs, entropy_grad=False, units=_BY_TOKEN)).schedule == "single_pass":
         blank = inputs.hidden.new_zeros((4, len(inputs.labels)), dtype=wide(inputs.hidden.dtype)).unbind()
         plan = finer if is_linear(evaluate, blank, inputs.shape) else plan
     if plan.schedule == "single_pass":

@@ -55,7 +55,7 @@ def prepare_both(
     beta: float = 0.5,
     **options: Any,
 ) -> Inputs:
-    """`prepare` for two heads. The backends take both in one dtype, so the narrower is promoted."""
+    """`prepare` for two heads."""
     check_divergence(kind, beta)
     if not isinstance(ref, ReferenceHead):
         raise TypeError(f"ref must be a fastpref.ReferenceHead(hidden, weight), got {type(ref).__name__}.")
@@ -66,6 +66,11 @@ def prepare_both(
             other = prepare(ref.hidden, ref.weight, labels, **options | own)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In the reference head: {error}") from None
+    return beside(inputs, other, kind, beta)
+
+
+def beside(inputs: Inputs, other: Inputs, kind: DivergenceKind, beta: float) -> Inputs:
+    """With `other` as the reference. The backends take both heads in one dtype, so the narrower is promoted."""
     if other.vocab_size != inputs.vocab_size:
         raise ValueError(
             f"The policy has V={inputs.vocab_size} and the reference V={other.vocab_size}, but a divergence needs one "
@@ -73,10 +78,11 @@ def prepare_both(
         )
     if other.weight.shape[0] != inputs.weight.shape[0] or (other.shard is None) != (inputs.shard is None):
         raise ValueError("The two heads must be split over the ranks alike, or both be whole.")
-    dtype = torch.promote_types(inputs.hidden.dtype, other.hidden.dtype)
+    device, dtype = inputs.hidden.device, torch.promote_types(inputs.hidden.dtype, other.hidden.dtype)
 
     def cast(side: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        return side.hidden.to(dtype), side.weight.to(dtype), None if side.bias is None else side.bias.to(wide(dtype))
+        bias = None if side.bias is None else side.bias.to(device, wide(dtype))
+        return side.hidden.to(dtype), side.weight.to(device, dtype), bias
 
     (hidden, weight, bias), (ref_hidden, ref_weight, ref_bias) = cast(inputs), cast(other)
     comparison = Comparison(other.settings.logit_scale, other.settings.softcap, kind, float(beta))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -16,7 +17,9 @@ from fastpref._autograd.schedule import Units, choose
 from fastpref._autograd.single_pass import single_pass
 from fastpref._common.checks import check_integer
 from fastpref._common.types import LinearLossOutput, TokenStats, TopLogprobs
-from fastpref._engine.rows import download, scored_positions
+from fastpref._engine.context import running_on
+from fastpref._engine.matmuls import wide
+from fastpref._engine.rows import download, scored_positions, upload
 
 MOST_K = 128  # the kernels keep a row's likeliest ids in registers
 
@@ -47,6 +50,22 @@ def locate_with(inputs: Inputs, *others: Tensor) -> tuple[Inputs, list[Tensor]]:
         shards.check_same_batch(prints)
     positions = scored_positions(labels, inputs.settings.ignore_index, inputs.vocab_size)
     return inputs._replace(positions=torch.from_numpy(positions)), copies
+
+
+def only(inputs: Inputs, keep: np.ndarray) -> Inputs:
+    """Of inputs whose every row is scored, those to `keep`. The others are then ignored."""
+    labels = inputs.labels.masked_fill(upload(~keep, inputs.labels.device), inputs.settings.ignore_index)
+    return inputs._replace(labels=labels, positions=torch.from_numpy(keep.nonzero()[0]))
+
+
+def mean_logits_of(inputs: Inputs) -> Tensor:
+    """Each row's mean logit. Without a softcap that is the logit of the mean weight, and takes no scan."""
+    with torch.no_grad(), running_on(inputs.hidden.device):
+        if inputs.settings.softcap is not None:
+            return stats_of(inputs).mean_logit
+        dtype, head = wide(inputs.hidden.dtype), inputs.settings.head(inputs.weight, inputs.bias)
+        mean = sum(rows.sum(0, dtype=dtype) for rows in head.weight.split(8192)) / head.vocab_size
+        return (inputs.hidden.to(dtype) @ mean + (0 if head.bias is None else head.bias.mean())) * head.out_scale
 
 
 def logprobs_of(inputs: Inputs) -> Tensor:

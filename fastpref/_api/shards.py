@@ -10,6 +10,8 @@ from fastpref._api.options import Options
 from fastpref._autograd.inputs import Inputs, Shard
 from fastpref._common.dtensor import is_distributed
 
+_REARRANGING = ("Cat", "Clone", "Permute", "Reshape", "Slice", "Stack", "ToCopy", "Transpose", "UnsafeView", "View")
+
 
 def localize(
     hidden: Any, weight: Any, bias: Any, options: Options
@@ -25,6 +27,11 @@ def localize(
         weight, bias = weight.to_local(), None if bias is None else bias.to_local()
     if shard is not None and is_distributed(hidden) and not (shard.reduce_hidden_grad and _is_replicated(hidden)):
         hidden, shard = _gathered(hidden, shard), shard._replace(reduce_hidden_grad=False)
+    elif shard is not None and shard.reduce_hidden_grad and _is_summed_already(hidden, shard):
+        raise ValueError(
+            "hidden comes from an all-gather whose backward pass sums its gradient over the ranks that share the head, "
+            "and it would be summed twice. Pass reduce_hidden_grad=False."
+        )
     return whole("hidden", hidden), whole("weight", weight), whole("bias", bias), shard
 
 
@@ -88,6 +95,22 @@ def _gathered(hidden: Any, shard: Shard) -> Tensor:
     if mesh.ndim != 1 or mesh.mesh.tolist() != dist.get_process_group_ranks(shard.group):
         raise ValueError(f"hidden is a DTensor on {mesh}, which is not the ranks that share the head. Redistribute it.")
     return hidden.full_tensor(grad_placements=[Partial()])
+
+
+def _is_summed_already(hidden: Tensor, shard: Shard) -> bool:
+    """Whether it is a view, a copy or a cast of one of the all-gathers that sequence parallelism uses."""
+    node: Any = None if torch.compiler.is_compiling() or not torch.is_grad_enabled() else hidden.grad_fn
+    while node is not None and node.name().startswith(_REARRANGING):
+        node = node.next_functions[0][0]
+    name, group = "" if node is None else node.name(), getattr(node, "group", None)
+    if name == "_ToTorchTensorBackward":  # DTensor.full_tensor
+        sums = any(placement.is_partial() for placement in node.grad_placements or ())
+        group = node.dtensor_spec.mesh.get_group() if node.dtensor_spec.mesh.ndim == 1 else None
+    elif name == "_GatherFromSequenceParallelRegionBackward":  # Megatron's, by default over the tensor-parallel ranks
+        sums, group = node.tensor_parallel_output_grad, group or shard.group
+    else:
+        sums, group = name in ("_AllGatherBackward", "_AllGatherBaseBackward"), group or dist.group.WORLD
+    return bool(sums and group) and dist.get_process_group_ranks(group) == dist.get_process_group_ranks(shard.group)
 
 
 def _is_replicated(tensor: Any) -> bool:

@@ -7,6 +7,12 @@ from fastpref.hf._reward.model import RewardModel
 from fastpref.hf._rlpr.scorer import RLPRScorer, RLPRScores
 from fastpref.hf._rlpr.text import rlpr_prompt
 from fastpref.hf._scoring.batch import PackedBatch, pack_groups, pack_pairs
+from fastpref.hf._scoring.distributions import (
+    model_divergence,
+    model_divergence_loss,
+    model_gather_logprobs,
+    model_topk_logprobs,
+)
 from fastpref.hf._scoring.functions import (
     group_logprobs,
     group_stats,
@@ -18,10 +24,13 @@ from fastpref.hf._scoring.functions import (
 from fastpref.hf._scoring.heads import ModelLossOutput, ModelStats
 from fastpref.hf._scoring.loader import TokenBudgetSampler, collate_pairs
 from fastpref.hf._scoring.micro_batches import MicroBatch, MicroBatches
+from fastpref.hf._scoring.two_models import ModelDivergence, ModelDivergenceLossOutput
 
 __all__ = [
     "MicroBatch",
     "MicroBatches",
+    "ModelDivergence",
+    "ModelDivergenceLossOutput",
     "ModelLossOutput",
     "ModelStats",
     "PackedBatch",
@@ -33,9 +42,13 @@ __all__ = [
     "group_logprobs",
     "group_stats",
     "load_rows",
+    "model_divergence",
+    "model_divergence_loss",
+    "model_gather_logprobs",
     "model_logprobs",
     "model_loss",
     "model_stats",
+    "model_topk_logprobs",
     "pack_groups",
     "pack_pairs",
     "pair_logprobs",

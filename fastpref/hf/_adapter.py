@@ -9,15 +9,18 @@ from fastpref.hf._reward.model import RewardModel, as_reward_model, stored_token
 from fastpref.hf._rlpr.scorer import RLPRScorer, score_through
 from fastpref.hf._rlpr.spans import in_batches
 from fastpref.hf._scoring.batch import PackedBatch
-from fastpref.hf._scoring.heads import HeadOutputs, backbone_states, score_padded
+from fastpref.hf._scoring.heads import Call, HeadOutputs, backbone_states, padded_call, score, score_padded
 from fastpref.hf._scoring.plan import TALLY
 from fastpref.hf._scoring.request import Pack
+from fastpref.hf._scoring.run import Targets, run
+from fastpref.hf._scoring.two_models import Teacher, compare, teacher_of
 from fastpref.hf._tree.carry import CARRY_MIB, Step
 from fastpref.hf._tree.known import findings_for, transform_of
 
 __all__ = [
     "CARRY_MIB",
     "TALLY",
+    "Call",
     "HeadOutputs",
     "Identity",
     "ModelHandle",
@@ -26,17 +29,24 @@ __all__ = [
     "RLPRScorer",
     "RewardModel",
     "Step",
+    "Targets",
+    "Teacher",
     "as_reward_model",
     "backbone_states",
+    "compare",
     "findings_for",
     "head_of",
     "identity_of",
     "in_batches",
+    "padded_call",
     "parameters_sha256",
+    "run",
+    "score",
     "score_padded",
     "score_through",
     "scored",
     "stored_tokenizer",
+    "teacher_of",
     "tokenize_pairs",
     "transform_of",
 ]

@@ -15,8 +15,17 @@ from fastpref.trl._fused_head import fuse_head, handle_of, pack_classifier, pool
 from fastpref.trl._hooks import around
 from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
 from fastpref.trl._model_reward import adopt_reward_models
+from fastpref.trl._own_losses import own_loss_obstacles, replace_loss, teachers_of
 from fastpref.trl._references import Reference, reference_obstacles, use_precomputed
-from fastpref.trl._settings import SAMPLING_KINDS, Settings, keep_settings, kind_of, settings_of, stock_class
+from fastpref.trl._settings import (
+    OWN_LOSS_KINDS,
+    SAMPLING_KINDS,
+    Settings,
+    keep_settings,
+    kind_of,
+    settings_of,
+    stock_class,
+)
 from fastpref.trl._steps import share_across_steps
 
 Trainer = TypeVar("Trainer")
@@ -39,7 +48,8 @@ def patch(
 
     Args:
         trainer: A `DPOTrainer`, `GRPOTrainer`, `KTOTrainer`, `RLOOTrainer`, `SFTTrainer` or `RewardTrainer`. The last
-            has no vocabulary to fuse, and changes only with `pack`.
+            has no vocabulary to fuse, and changes only with `pack`. Or a `DistillationTrainer`, or the experimental
+            `GKDTrainer`, `ORPOTrainer`, `CPOTrainer` or `OnlineDPOTrainer`.
         pack: Feed the model no padding, and each prefix that rows share once, or twice across a step. What
             cannot be packed is an error; "auto" then fuses the head alone, and says why.
         workspace_mib: The memory that the fused head may use beyond its inputs and results, as in `token_logprobs`.
@@ -88,7 +98,7 @@ def install(trainer: Any, settings: Settings, *, must_pack: bool = True) -> None
 def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
     """Whatever is refused, is refused before anything changes."""
     kind = kind_of(trainer)
-    by_methods = kind != "RewardTrainer" and not _asks_for_fused_head(trainer)
+    by_methods = kind not in ("RewardTrainer", *OWN_LOSS_KINDS) and not _asks_for_fused_head(trainer)
     if by_methods and not offers_methods(trainer):
         raise ValueError(
             f"The {kind} of TRL {sys.modules['trl'].__version__} offers fastpref no place to give it log-probs: it "
@@ -97,10 +107,12 @@ def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
     obstacles = _obstacles(trainer) | reference_obstacles(trainer, settings.reference)
     if by_methods:
         obstacles |= {f"{name} before TRL 1.15": applies for name, applies in method_obstacles(trainer).items()}
+    if kind in OWN_LOSS_KINDS:
+        obstacles |= own_loss_obstacles(trainer)
     for obstacle, applies in obstacles.items():
         if applies:
             raise ValueError(f"fastpref.trl.patch does not support {obstacle}.")
-    models = (trainer.model, getattr(trainer, "ref_model", None))
+    models = (trainer.model, getattr(trainer, "ref_model", None), *teachers_of(trainer).values())
     cores = [ModelHandle.of(model).core for model in models if model is not None]
     handles = [handle_of(trainer, core) for core in cores]
     can_run = not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)  # those only once training starts
@@ -120,6 +132,9 @@ def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
         share_across_steps(trainer)
         return
     around(trainer, "training_step", _checked_step)
+    if kind in OWN_LOSS_KINDS:
+        replace_loss(trainer)
+        return
     for core in cores:
         fuse_head(trainer, core, settings, stats=core is cores[0])
     if by_methods:
@@ -147,7 +162,9 @@ def _why_not_packed(trainer: Any, handles: list[ModelHandle]) -> str | None:
     flattens = flattens or (getattr(args, "eval_packing", False) and trainer.eval_dataset is not None)
     has_images = {"image", "images"} & set(getattr(trainer.train_dataset, "column_names", None) or ())
     reasons = {
-        "with images": getattr(trainer, "_is_vision_dataset", has_images and kind_of(trainer) in SAMPLING_KINDS),
+        "with images": getattr(
+            trainer, "_is_vision_dataset", has_images and kind_of(trainer) in (*SAMPLING_KINDS, *OWN_LOSS_KINDS)
+        ),
         "with PEFT's virtual tokens": policy.learns_prompt,
         "with an activated LoRA, which PEFT places in the padded batch": policy.has_activated_lora,
         "with TRL's own packing or padding_free: choose one": flattens,

@@ -6,6 +6,7 @@ from typing import Any
 from fastpref.hf._adapter import CARRY_MIB
 
 KINDS = ("DPOTrainer", "GRPOTrainer", "KTOTrainer", "RewardTrainer", "RLOOTrainer", "SFTTrainer")
+OWN_LOSS_KINDS = ("DistillationTrainer", "GKDTrainer", "ORPOTrainer", "CPOTrainer", "OnlineDPOTrainer")
 SAMPLING_KINDS = ("GRPOTrainer", "RLOOTrainer")
 
 
@@ -32,10 +33,17 @@ def keep_settings(trainer: Any, settings: Settings) -> None:
 
 def stock_class(trainer: Any) -> Any:
     """The class of TRL's that `trainer` is, or derives from."""
-    for each in type(trainer).__mro__:
-        if each.__name__ in KINDS and each.__module__.startswith("trl.trainer."):
+    for each in (each for each in type(trainer).__mro__ if each.__module__.startswith("trl.")):
+        if each.__name__ in ("GOLDTrainer", "ServerDistillationTrainer"):  # which share no loss with their bases
+            break
+        # Some classes in trl.experimental only subclass a stable trainer of the same name.
+        if each.__name__ in KINDS + OWN_LOSS_KINDS and each.__name__ != each.__mro__[1].__name__:
             return each
-    raise TypeError(f"fastpref.trl takes an instance of TRL's {', '.join(KINDS)}, got {type(trainer).__name__}.")
+    raise TypeError(
+        f"fastpref.trl takes an instance of TRL's {', '.join(KINDS + OWN_LOSS_KINDS)}, got {type(trainer).__name__}. "
+        "In its compute_loss, call fastpref.hf.model_logprobs or model_loss for log-probs, model_divergence_loss for a "
+        "teacher's whole distribution, or model_gather_logprobs for a teacher's top k."
+    )
 
 
 def kind_of(trainer: Any) -> str:

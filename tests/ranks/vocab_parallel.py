@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.nn.functional import all_gather
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 import fastpref
@@ -120,6 +121,10 @@ def mistakes():
     (hidden, weight, labels), options = problem(5), {"process_group": dist.group.WORLD}
     with pytest.raises(ValueError, match="same hidden states"):
         fastpref.token_logprobs(hidden + dist.get_rank(), weight, labels, **options)
+    own = distribute_tensor(hidden.detach(), init_device_mesh("cpu", (2,)), [Shard(0)]).requires_grad_()
+    for gathered in (own.full_tensor(grad_placements=[Partial()]), torch.cat(all_gather(hidden))[:5]):
+        with pytest.raises(ValueError, match="summed twice"):
+            fastpref.token_logprobs(gathered.double(), weight, labels, **options)
     with pytest.raises(ValueError, match="V=600"):
         fastpref.token_logprobs(hidden, weight, labels + 600, **options)
     with pytest.raises(TypeError, match="get_group"):
