@@ -59,7 +59,8 @@ def _gathered_rows(softcap: float | None, tokens: Tokens) -> Scores:
 
 def _trl(work: Work, device: torch.device) -> dict[str, Job]:
     if work.divergence:
-        return {"": composed(work, partial(_trl_divergence, work.softcap))}
+        widths = (32_768, 65_536) if device.type == "cuda" else (512, 2048)  # on a CPU, page faults swamp wider ones
+        return {f"chunks of {each}": composed(work, partial(_trl_divergence, work.softcap, each)) for each in widths}
     from trl.kernels import ChunkedLogProbFunction
 
     def scorer(chunk: int, tokens: Tokens) -> Scores:
@@ -73,12 +74,13 @@ def _trl(work: Work, device: torch.device) -> dict[str, Job]:
     return {f"chunks of {chunk}": composed(work, partial(scorer, chunk)) for chunk in chunks}
 
 
-def _trl_divergence(softcap: float | None, tokens: Tokens) -> Scores:
-    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+def _trl_divergence(softcap: float | None, chunk: int, tokens: Tokens) -> Scores:
+    from trl.kernels import chunked_divergence
 
+    chunked_divergence.VOCAB_CHUNK_SIZE = chunk  # it has no argument for this, and backward reads it too
     heads = tokens.hidden, tokens.weight, None, tokens.ref_hidden, tokens.ref_weight, None
     beta = 0.5 if tokens.kind == "jsd" else 1.0
-    return ChunkedDivergenceFunction.apply(*heads, beta, 1.0, 1.0, softcap, 1.0, softcap)[0], None
+    return chunked_divergence.ChunkedDivergenceFunction.apply(*heads, beta, 1.0, 1.0, softcap, 1.0, softcap)[0], None
 
 
 def _torch_linear_cross_entropy(work: Work, device: torch.device) -> dict[str, Job]:
