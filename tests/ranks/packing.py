@@ -13,6 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from fastpref import hf
+from fastpref.hf._compat import IS_VERSION_4
+from tests.hf import test_carry as carrying
 from tests.support.helpers import assert_gradient, assert_values
 from tests.support.models import with_lora
 from tests.support.packing import build, one_by_one, padded, random_rows
@@ -61,6 +63,19 @@ def check(family, wrap, *, reentrant=None, lora=False):
             model.base_model.register_forward_pre_hook(lambda *unused: None)
 
 
+def check_carrying(family, wrap):
+    """One rank's micro-batches share a prompt, and the other's share nothing."""
+    torch.manual_seed(0)
+    single, rank = carrying.long(family), dist.get_rank()
+    wrapped = wrap(copy.deepcopy(single))
+    works = [(carrying.PROMPTS[:1], carrying.GROUPS[:1]), ([[first] * 100 for first in (1, 2)], [[[3, 4]]] * 2)]
+    true = sum(carrying.expected(single, *work) for work in works) / 2
+    with hf.MicroBatches(wrapped, *works[rank], max_tokens=114) as step:
+        for batch in step:
+            carrying.loss_of(hf.group_logprobs(wrapped, batch), batch.indices).backward()
+    assert_gradient(gradient_of(wrapped), true, 1e-3)
+
+
 def gradient_of(model):
     def whole(weight):
         if hasattr(weight, "ds_id"):
@@ -78,6 +93,9 @@ def ddp_and_fsdp2():
             check(family, wrap, reentrant=False, lora=True)
     print("the others", flush=True)
     check("lfm2", lambda model: shard(model, mixers=True), reentrant=False)
+    if not IS_VERSION_4:
+        check("recurrent_gemma", lambda model: shard(model, mixers=True))  # whose mixers get whole rows
+    check_carrying("qwen3_next", lambda model: shard(model, mixers=True))
     check("lfm2", DistributedDataParallel, reentrant=True)
     check("bloom", DistributedDataParallel, reentrant=True)
     check("mamba", DistributedDataParallel)

@@ -22,9 +22,10 @@ def compare(
 ) -> list[Row]:
     examples, loop = batches_for(work), _loop(work, device)
     batches = [loop.collate(each) for each in examples]
+    brief = loop.collate([{name: ids[:4] for name, ids in example.items()} for example in examples[0]])
     names = [loop.contenders[0], *(name for name in loop.contenders[1:] if name.removeprefix("fastpref ") in savings)]
 
-    def steps(contender: str) -> torch.Tensor:
+    def steps(contender: str, batches: list[Any] = batches) -> torch.Tensor:
         """The last step's loss and gradient norm."""
         loop.use(contender)
         for batch in batches:
@@ -39,8 +40,9 @@ def compare(
     for row in rows:
         announce(row.contender)
         try:
-            found = steps(row.contender)  # also compiles, and makes the optimiser's state
-            row.memory_mib = (_held(loop) + measure.with_peak_bytes(partial(steps, row.contender), device)[1]) / 2**20
+            steps(row.contender, [brief])  # runs the trials, and makes the optimiser's state
+            found, peak = measure.with_peak_bytes(partial(steps, row.contender), device)  # which also compiles
+            row.memory_mib = (_held(loop) + peak) / 2**20
         except Exception as error:
             row.status, row.note = failure(error)
             loop.model.zero_grad()
