@@ -76,6 +76,8 @@ def _bars(panel: Any, rows: list[Row]) -> None:
     texts = [f"{time:.3g}" for time in times], [f"{size:,.0f}" for size in sizes]
     if rows[0].case["job"] == "step" and not rows[0].contender.startswith("fastpref"):
         names[:2] = f"{names[0]} alone", *(name.replace("… and", "fastpref:") for name in names[1:2])
+        if [row.contender for row in rows[1:]] == ["fastpref packed"]:  # which includes the other savings
+            names[1] = "with fastpref"
         texts[0][1:] = (f"{time:.3g}  ({times[0] / time:.1f}× as fast)" for time in times[1:])
     panel.suptitle(rows[0].title, fontsize=10, wrap=True, parse_math=False)
     columns = zip(panel.subplots(1, 2, sharey=True), (times, sizes), texts, _labels(rows[0]), strict=True)
