@@ -87,7 +87,7 @@ def logs_of(trainer):
     trainer.train()
     if "Online" not in type(trainer).__name__:  # which has no evaluation
         trainer.evaluate()
-    timed = ("runtime", "per_second", "time")
+    timed = ("runtime", "per_second", "time", "tokens_fed", "tokens_padded")  # and the counts, which are ours
     return [
         {k: math.nan if v is None else v for k, v in entry.items() if not k.endswith(timed)}
         for entry in trainer.state.log_history
