@@ -69,6 +69,7 @@ __all__ = [
     "topk_logprobs",
     "wpo_weights",
 ]
+_moved.publish(__name__)
 
 
 if TYPE_CHECKING:

@@ -1,8 +1,10 @@
-"""The earlier names of classes that have moved. A pickle names a class by its module, and must still open."""
+"""The names in pickles. Public objects go by their public names, and those that older pickles hold must still open."""
 
+import inspect
 import sys
 from pkgutil import resolve_name
 from types import ModuleType
+from typing import Any
 
 _MOVED = {
     "fastpref._types": {"TokenStats": "fastpref.TokenStats"},
@@ -34,6 +36,22 @@ class _FormerModule(ModuleType):
         if name not in _MOVED[self.__name__]:
             raise AttributeError(name)
         return resolve_name(_MOVED[self.__name__][name])
+
+
+def publish(package: str) -> None:
+    """Make `package` the module of all in its `__all__`, so that moving one of them changes no pickle."""
+    for name in sys.modules[package].__all__:
+        if inspect.isclass(value := getattr(sys.modules[package], name)) or inspect.isfunction(value):
+            _rename(value, value.__module__, package)
+
+
+def _rename(value: Any, private: str, public: str) -> None:
+    """With a class go the classes and methods that it defines."""
+    value.__module__ = public
+    for member in vars(value).values() if inspect.isclass(value) else ():
+        member = getattr(member, "__func__", getattr(member, "fget", member))
+        if (inspect.isclass(member) or inspect.isfunction(member)) and member.__module__ == private:
+            _rename(member, private, public)
 
 
 def register_former_modules() -> None:

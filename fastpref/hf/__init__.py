@@ -1,5 +1,6 @@
 """fastpref for Transformers models: log-probs through a model's own forward, packed batches, and two scorers."""
 
+from fastpref import _moved
 from fastpref.hf._data.pairs import tokenize_pairs
 from fastpref.hf._data.rows import load_rows
 from fastpref.hf._data.scored import stored_logprobs
@@ -56,3 +57,4 @@ __all__ = [
     "stored_logprobs",
     "tokenize_pairs",
 ]
+_moved.publish(__name__)

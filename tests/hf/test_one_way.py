@@ -97,7 +97,12 @@ def test_no_class_is_changed_and_every_module_gets_its_own_back(family):
     classes = {cls: dict(vars(cls)) for part in parts for cls in type(part).__mro__}
     before = list(map(type, parts))
     hf.model_logprobs(model, *padded(ROWS), pack=True).sum().backward()
-    gc.collect()
+    gc.collect()  # PyTorch's first checkpoint imports modules, which keep its frame
+    gc.disable()
+    try:
+        hf.model_logprobs(model, *padded(ROWS), pack=True).sum().backward()
+    finally:
+        gc.enable()
     assert list(map(type, parts)) == before
     assert [cls for cls, members in classes.items() if members != dict(vars(cls))] == []
 

@@ -1,13 +1,16 @@
-"""Public objects that the first release pickled."""
+"""Public objects in pickles: those of earlier releases, and the names in new ones."""
 
 import io
 import pickle
+import re
 
 import pytest
+import torch
 import transformers
 
 import fastpref
-from fastpref._tools.tiny import byte_tokenizer
+from fastpref import hf
+from fastpref._tools.tiny import byte_tokenizer, random_llama
 from tests.support.helpers import ROOT, assert_values, python
 
 STORED = ROOT / "tests" / "stored" / "objects_1.pickle"
@@ -39,3 +42,18 @@ def test_they_open_and_still_work():
 @pytest.mark.slow
 def test_they_open_before_fastpref_is_imported():
     python("-c", r"import pickle; print(pickle.loads(b'cfastpref.hf._batch\nPackedBatch\n.'))")
+
+
+def test_public_objects_pickle_under_public_names_alone():
+    model, tokenizer, batch = random_llama(), byte_tokenizer(), hf.pack_pairs([[1, 2]], [[3]], [[4]])
+    hidden, weight, labels = torch.ones(2, 1, 4), torch.ones(5, 4), torch.ones(2, 1).long()
+    scorer, reward_model = hf.RLPRScorer(model, tokenizer), hf.RewardModel(random_llama())
+    with torch.no_grad():
+        objects = [batch, scorer, reward_model, fastpref.StdFilter(), hf.TokenBudgetSampler([], 1)]
+        objects += [fastpref.trl.RLPRReward(model, tokenizer), fastpref.trl.ModelReward(reward_model, tokenizer)]
+        objects += [hf.model_stats(model, batch), hf.model_loss(model, batch, torch.sum), scorer(["Q"], [["A"]], ["1"])]
+        objects += [fastpref.token_stats(hidden, weight, labels), fastpref.dpo_loss(*torch.ones(4, 1))]
+    named = [getattr(package, name) for package in (fastpref, hf, fastpref.trl) for name in package.__all__]
+    stored = pickle.dumps([*objects, *filter(callable, named)], protocol=2)
+    assert set(re.findall(rb"c(fastpref[\w.]*)\n", stored)) == {b"fastpref", b"fastpref.hf", b"fastpref.trl"}
+    assert list(map(type, pickle.loads(stored)[: len(objects)])) == list(map(type, objects))

@@ -8,9 +8,11 @@ from collections import defaultdict
 
 import torch
 import transformers
+from packaging.version import Version
 
 from fastpref import hf
 from fastpref._tools.verify.models import check_head, check_packing
+from fastpref.hf._adapter import TALLY
 from tests.support import families
 from tests.support.helpers import ROOT, assert_passed, assert_values
 
@@ -27,6 +29,10 @@ def fused(model):
 def packed(model):
     findings, note = check_packing(model)
     assert_passed(findings)
+    before = TALLY.fed
+    with torch.no_grad():
+        hf.group_logprobs(model, [[30, 31, 32, 33]], [[[34], [35], [36]]])
+    assert (TALLY.fed - before == 7) == ("unshared" not in note)
     return "buckets" if "unshared" in note else "shared"
 
 
@@ -80,11 +86,10 @@ def outcomes_of(family):
 
 
 def documented():
-    """Each family's outcomes, if the table is of the installed Transformers."""
+    """The release of Transformers that the table was made with, and each family's outcomes."""
     table = _TABLE.search(PAGE.read_text(encoding="utf-8"))[0]
     rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("| ")][2:]
-    found = {name: tuple(row[:3]) for row in rows for name in row[3].split(", ")}
-    return found if f"Transformers {transformers.__version__} " in table else {}
+    return Version(table.split()[1]), {name: tuple(row[:3]) for row in rows for name in row[3].split(", ")}
 
 
 def write_table():

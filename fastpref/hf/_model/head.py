@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fastpref._common.dtensor import is_distributed
 from fastpref.hf._compat import accepted
 from fastpref.hf._model.handle import Forward, ModelHandle
-from fastpref.hf._model.overrides import Override, class_of, overriding
+from fastpref.hf._model.overrides import Override, class_of, eagerly, overriding
 
 
 class HeadInput(NamedTuple):
@@ -32,7 +32,6 @@ def with_head_replaced(
     """`run()` under `overrides`, in which the head must be called once."""
     calls: list[nn.Module] = []
 
-    @torch.compiler.disable
     def forward(layer: Any, hidden: Tensor, **others: object) -> Tensor:
         calls.append(layer)
         if others:
@@ -47,7 +46,9 @@ def with_head_replaced(
     layers = _layers(handle, head_of(handle))
     if not (handle.float32_head or all(map(_has_own_forward, layers))):
         raise refusal(handle, "has had its forward replaced")
-    output = overriding(overrides, run, [(layer, forward_name(layer), partial(forward, layer)) for layer in layers])
+    output = overriding(
+        overrides, run, [(layer, forward_name(layer), partial(eagerly, forward, layer)) for layer in layers]
+    )
     if len(calls) != 1:
         raise refusal(handle, f"is called {len(calls)} times in a forward pass, not once")
     return output

@@ -63,6 +63,12 @@ def attention_overrides(configs: Iterable[Any], interface: Any) -> list[Override
     return [(None, _IMPLEMENTATION, interface), *((config, _IMPLEMENTATION, _ATTENTION) for config in configs)]
 
 
+@torch.compiler.disable
+def eagerly(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """Put this before a replacement for `forward`, which a compiled model would otherwise trace."""
+    return function(*args, **kwargs)
+
+
 def class_of(instance: object) -> Any:
     """Its class, without any subclass that it has been lent."""
     return vars(cls := type(instance)).get("_lent_to", cls)

@@ -65,19 +65,20 @@ def is_learned(head_node: Any, logits: Tensor) -> bool:
     """Whether something that wants a gradient enters the logits after the head, whose output came from `head_node`."""
     if head_node is None:
         return logits.requires_grad
-    foreign, leads_to_head = list[Any](), {head_node: True}
+    foreign: list[Any] = []
+    return logits.grad_fn is not None and _leads_to(head_node, logits.grad_fn, {}, foreign) and bool(foreign)
 
-    def visit(node: Any) -> bool:
-        if node not in leads_to_head:
-            later = node._sequence_nr() > head_node._sequence_nr()
-            earlier = [each for each, _ in node.next_functions if each is not None] if later else []
-            others = [each for each in earlier if not visit(each)]
-            leads_to_head[node] = len(others) < len(earlier)
-            if leads_to_head[node]:  # DDP and the compiler pass the logits and an auxiliary loss through one function
-                foreign.extend(x for x in others if not isinstance(node, BackwardCFunction) or hasattr(x, "variable"))
-        return leads_to_head[node]
 
-    return logits.grad_fn is not None and visit(logits.grad_fn) and bool(foreign)
+def _leads_to(head_node: Any, node: Any, seen: dict[Any, bool], foreign: list[Any]) -> bool:
+    """Adds to `foreign` the other inputs of each node on the way."""
+    if node is not head_node and node not in seen:
+        later = node._sequence_nr() > head_node._sequence_nr()
+        earlier = [each for each, _ in node.next_functions if each is not None] if later else []
+        others = [each for each in earlier if not _leads_to(head_node, each, seen, foreign)]
+        seen[node] = len(others) < len(earlier)
+        if seen[node]:  # DDP and the compiler pass the logits and an auxiliary loss through one function
+            foreign.extend(x for x in others if not isinstance(node, BackwardCFunction) or hasattr(x, "variable"))
+    return node is head_node or seen[node]
 
 
 class _Unrounded(Tensor):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastpref._engine.rows import upload
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import forward_name
-from fastpref.hf._model.overrides import Override, attention_overrides, class_of
+from fastpref.hf._model.overrides import Override, attention_overrides, class_of, eagerly
 from fastpref.hf._tree.attention import Reach
 from fastpref.hf._tree.carry import Carry
 from fastpref.hf._tree.forks import Forks
@@ -105,7 +105,6 @@ def _embedding(handle: ModelHandle, width: int, rows: Callable[..., Tensor] | No
     if not (module._forward_hooks or module._forward_pre_hooks) or not (alpha or rows):
         return []
 
-    @torch.compiler.disable
     def record(ids: Tensor) -> Tensor:
         output: Tensor = forward(ids)
         if output.is_inference():  # which has no version
@@ -125,7 +124,7 @@ def _embedding(handle: ModelHandle, width: int, rows: Callable[..., Tensor] | No
         return output
 
     silenced = [(module, _ALPHA, 0.0)] if alpha else []
-    return [(module, "__call__", embed), (module, forward_name(module), record), *silenced]
+    return [(module, "__call__", embed), (module, forward_name(module), partial(eagerly, record)), *silenced]
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
