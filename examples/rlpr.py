@@ -6,13 +6,13 @@ names. No verifier sees an answer: the reward is the probability that the model 
 
 import argparse
 import random
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from common import count, load_model, load_rows, make_parser, sample
 from matplotlib.figure import Figure
-from torch.nn.utils.rnn import pad_sequence
 from tqdm import trange
 
 import fastpref
@@ -63,25 +63,23 @@ def roll_out(model: Any, scorer: hf.RLPRScorer, tasks: list[Task], args: argpars
     return [Group(*parts) for parts in zip(prompts, groups, scores.rewards, scores.scorable, strict=True)]
 
 
-def update(model: Any, optimizer: torch.optim.Optimizer, groups: list[Group], temperature: float) -> None:
-    def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
-        tensors = [torch.tensor(row) for row in rows]
-        return pad_sequence(tensors, batch_first=True, padding_value=filler).to(model.device)
-
-    rollouts = [(group.prompt, response) for group in groups for response in group.responses]
-    ids = padded([prompt + response for prompt, response in rollouts], 0)
-    attention_mask = padded([[1] * len(prompt + response) for prompt, response in rollouts], 0)
-    labels = padded([[-100] * len(prompt) + response for prompt, response in rollouts], -100)
+def update(model: Any, optimizer: torch.optim.Optimizer, groups: list[Group], args: argparse.Namespace) -> None:
     advantages = fastpref.group_advantages(torch.stack([group.rewards for group in groups])).flatten().to(model.device)
+    prompts, responses = [group.prompt for group in groups], [group.responses for group in groups]
+    num_tokens = sum(len(response) for own in responses for response in own)
 
-    def loss_fn(logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
+    def loss_fn(batch: hf.MicroBatch, logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
         # With one update for each batch of rollouts, the policy that sampled them is this one.
-        return fastpref.rlpr_loss(logprobs, logprobs.detach(), advantages, labels[:, 1:] != -100, entropy=entropy).loss
+        own = advantages[batch.indices]
+        return fastpref.rlpr_loss(
+            logprobs, logprobs.detach(), own, batch.mask, entropy=entropy, num_tokens=num_tokens
+        ).loss
 
-    # Packing drops the padding, and feeds the worked examples once and each question once.
-    hf.model_loss(
-        model, ids, labels, loss_fn, attention_mask, pack=True, entropy=True, temperature=temperature
-    ).loss.backward()
+    # However few rollouts fit in a micro-batch, the worked examples and each question are fed at most twice.
+    with hf.MicroBatches(model, prompts, responses, max_tokens=args.batch_tokens) as step:
+        for batch in step:
+            output = hf.model_loss(model, batch, partial(loss_fn, batch), entropy=True, temperature=args.temperature)
+            output.loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -125,15 +123,15 @@ def main(args: argparse.Namespace) -> None:
             if len(kept) == args.prompts:
                 break
         if kept:
-            update(model, optimizer, kept, args.temperature)
+            update(model, optimizer, kept, args)
         std_filter.step()
         history.append((torch.cat([group.rewards for group in sampled]).mean().item(), len(kept) / len(sampled)))
         scorable = torch.cat([group.scorable for group in sampled]).float().mean().item()
         progress.set_postfix(reward=history[-1][0], kept=history[-1][1], scorable=scorable)
         if step % args.save_every == 0 or step == args.steps:
             state = {name: part.state_dict() for name, part in parts.items()} | {"history": history}
-            torch.save(state, partial := checkpoint.with_suffix(".partial"))
-            partial.replace(checkpoint)  # the earlier one stays whole until this one is
+            torch.save(state, draft := checkpoint.with_suffix(".partial"))
+            draft.replace(checkpoint)  # the earlier one stays whole until this one is
 
     print("Mean reward by step:", *(f"{reward:.3f}" for reward, _ in history))
     axes = Figure(layout="constrained").subplots()
@@ -151,6 +149,7 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=count, default=4, help="in an update (default: 4)")
     parser.add_argument("--rollouts", type=count, default=4, help="of each prompt (default: 4)")
     parser.add_argument("--new-tokens", type=count, default=32, help="the most in a response (default: 32)")
+    parser.add_argument("--batch-tokens", type=count, default=1024, help="in a micro-batch (default: 1024)")
     parser.add_argument("--temperature", type=float, default=0.6, help="default: 0.6")
     parser.add_argument("--save-every", type=count, default=4, metavar="STEPS", help="default: 4")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in --out, up to --steps")

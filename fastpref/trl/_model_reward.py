@@ -36,6 +36,7 @@ class ModelReward:
 
     Example:
         >>> from fastpref._tools.tiny import byte_tokenizer, random_llama
+        >>> from fastpref.hf import RewardModel
         >>> reward = ModelReward(RewardModel(random_llama()), byte_tokenizer())
         >>> len(reward(["Ice is"] * 2, [" cold.", " warm."]))
         2

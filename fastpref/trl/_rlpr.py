@@ -27,6 +27,7 @@ class RLPRReward:
 
     Example:
         >>> from fastpref._tools.tiny import byte_tokenizer, random_llama
+        >>> from fastpref.hf import RLPRScorer
         >>> reward = RLPRReward(RLPRScorer(random_llama(), tokenizer := byte_tokenizer(), mode="R1_nothink"))
         >>> reward(["6 × 7 = "], [tokenizer.encode("<answer>42</answer>")], reference=["42"])[0] >= 0.1
         True

@@ -50,6 +50,7 @@ def load_rows(
 
     Example:
         >>> import tempfile
+        >>> from pathlib import Path
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     _ = Path(folder, "pairs.csv").write_text("prompt,chosen,rejected\\nAgent,007,NA\\n")
         ...     load_rows(Path(folder, "pairs.csv"))
