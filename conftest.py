@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -6,3 +8,4 @@ import torch
 def _torch_in_examples(doctest_namespace):
     """A docstring's example sees the public names of its package, and `torch`."""
     doctest_namespace["torch"] = torch
+    logging.getLogger("DeepSpeed").disabled = True  # which prints when it is first imported

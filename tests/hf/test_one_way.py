@@ -180,3 +180,27 @@ def test_4_bit_layers_that_pass_no_gradient_are_an_error(tmp_path):
         pytest.skip("bitsandbytes does not repack on this processor")
     with pytest.raises(ValueError, match="pass no gradient"):
         hf.model_logprobs(model.train(), IDS, IDS)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_hook_that_only_later_begins_to_act(in_place, mode):
+    def steer(module, inputs, output):
+        if switches:
+            steered = output if in_place else output.clone()
+            steered[:, 2] += 1
+            return steered
+
+    model, switches = tiny(), []
+    model.model.layers[0].mlp.register_forward_hook(steer)
+    with mode():
+        assert fed(model, lambda: hf.pair_logprobs(model, *PAIRS)) == [(1, 14)]
+        switches.append(True)
+        assert_values(torch.stack(hf.pair_logprobs(model, *PAIRS)), own_pair_logprobs(model))
+
+
+def test_a_hook_that_acts_only_where_no_trial_can_see_it_is_an_error():
+    model = tiny().train()
+    model.model.norm.register_forward_hook(lambda module, inputs, x: x.cumsum(1) if module.training else None)
+    with pytest.raises(ValueError, match=r"a hook on model\.norm acts on it"):
+        hf.pair_logprobs(model, *PAIRS)

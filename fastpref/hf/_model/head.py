@@ -101,7 +101,10 @@ def _layers(handle: ModelHandle, head: Any) -> list[nn.Module]:
     base = head.base_layer if _is_peft(head, "peft.tuners.lora.layer", "Linear") or _trains_tokens(head) else head
     if class_of(base).forward is not nn.Linear.forward:
         raise refusal(handle, f"is a {type(base).__module__}.{type(base).__name__}, not a Linear with or without LoRA")
-    if base is not head and any(map(_is_altered, (base, *getattr(head, "lora_B", {}).values()))):
+    inner = [] if base is head else [base, *getattr(head, "lora_B", {}).values()]
+    if any(hasattr(layer, "_fsdp_wrapped_module") or hasattr(layer, "reshard") for layer in inner):
+        raise refusal(handle, "has an adapter whose layers are FSDP units of their own")
+    if any(map(_is_altered, inner)):
         raise refusal(handle, "has a hook or a replaced forward on a layer inside its adapter")
     return [head]
 

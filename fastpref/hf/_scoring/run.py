@@ -66,6 +66,7 @@ def run(handle: ModelHandle, request: Request, head: Head | None = None, options
     _check_gradients_pass(handle)
     if request.rows is not None:
         request.rows.check_vocabulary(handle.embeddings.num_embeddings)
+    obstacles: list[str] = []
     for _ in range(2):
         if head is not None:  # a bad label is found before any collective begins
             vocab_size = known.transform_of(handle, request.labels.max(initial=0)).vocab_size
@@ -82,10 +83,16 @@ def run(handle: ModelHandle, request: Request, head: Head | None = None, options
             known.doubt(handle)
             Step.forget(handle)
             continue
-        if known.confirm(handle, [x for _, checks in done for x in checks], packed=bool(request.pack)):
+        obstacles = [x for each in passes if each.layout.interface for x in each.layout.interface.obstacles]
+        checks = [x for _, own in done for x in own]
+        if known.confirm(handle, checks, packed=bool(request.pack), surprised=bool(obstacles)):
             return _joined(handle, passes, targets, [results for results, _ in done])
         del passes, done
         Step.forget(handle)
+    if obstacles:
+        raise ValueError(
+            f"{handle.name} cannot take this batch packed: {obstacles[0]}, unlike in a trial. Use pack=False."
+        )
     raise refusal(handle, "has its logits changed by a hook or a wrapper that does not act on every pass alike")
 
 
@@ -155,8 +162,6 @@ def _forward(
 
 
 def _joined(handle: ModelHandle, passes: list[Pass], targets: list[Targets], done: list[Results]) -> Results:
-    for obstacle in (x for each in passes if each.layout.interface for x in each.layout.interface.obstacles):
-        raise ValueError(f"{handle.name} cannot take this packed batch: {obstacle}.")
     (request, *_), values = (whole := targets[0]), done[0].values
     if len(passes) > 1:
         _, firsts, slots, owners, _ = zip(*targets, strict=True)

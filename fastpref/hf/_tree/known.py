@@ -31,7 +31,7 @@ _IGNORED = {"training", "gradient_checkpointing", "use_cache", "architectures", 
 @dataclass
 class _Known:
     transform: Transform | None = None
-    head_rows: int = 0
+    measured_for: object = None  # the size of the head, and the model's scalars
     findings: Findings | None = None
     fingerprint: object = None  # of the model that the findings are about
     settled: bool = False  # whether a pass has been confirmed since; until then, the model is checked beforehand
@@ -56,14 +56,13 @@ def _known(handle: ModelHandle) -> _Known:
 def transform_of(handle: ModelHandle, largest_label: int = 0, *, again: bool = False) -> Transform:
     """The transform that this model had last. It is a guess, until a pass has confirmed it."""
     rows = next((layer.out_features for layer in head_of(handle).modules() if isinstance(layer, nn.Linear)), 0)
-    known = _known(handle)
-    if (
-        again
-        or known.transform is None
-        or rows != known.head_rows
-        or known.transform.vocab_size <= largest_label < rows
-    ):
-        known.transform, known.head_rows = measure(handle), rows
+    # A pass cannot see a slight change of a scale where a wrapper rounds the logits.
+    numbers = [x for each in (handle.core, handle.core.config.get_text_config()) for x in vars(each).values()]
+    known, measured_for = _known(handle), [rows, *(x for x in numbers if type(x) is float)]
+    if known.transform is None or measured_for != known.measured_for or again:
+        known.transform, known.measured_for = measure(handle), measured_for
+    elif known.transform.vocab_size <= largest_label < rows:
+        known.transform = measure(handle)
     return known.transform
 
 
@@ -97,12 +96,14 @@ def has_changed(handle: ModelHandle) -> bool:
     return _known(handle).fingerprint != _fingerprint(handle)
 
 
-def confirm(handle: ModelHandle, explained: list[Tensor], *, packed: bool) -> bool:
+def confirm(handle: ModelHandle, explained: list[Tensor], *, packed: bool, surprised: bool) -> bool:
     """After a call's passes, in one wait: whether they ran on true guesses. If not, the next ones will.
 
     One rank may change its model alone, as a logger's hooks do, and a sharded model's trials need them all.
     """
     known = _known(handle)
+    if surprised:  # a pass met what no trial had
+        known.fingerprint = None
     changed = packed and has_changed(handle)
     doubts = torch.full((2,), changed, device=explained[0].device if explained else "cpu")
     if explained:

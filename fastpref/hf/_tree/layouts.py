@@ -6,8 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastpref._engine.rows import upload
 from fastpref.hf._model.handle import ModelHandle
@@ -16,11 +15,10 @@ from fastpref.hf._model.overrides import Override, attention_overrides, class_of
 from fastpref.hf._tree.attention import Reach
 from fastpref.hf._tree.carry import Carry
 from fastpref.hf._tree.forks import Forks
+from fastpref.hf._tree.hooks import on_embeddings, watching
 from fastpref.hf._tree.interface import IndexAsPosition, Interface
 from fastpref.hf._tree.mixers import WholeRows
 from fastpref.hf._tree.tree import PrefixTree, padded_places
-
-_ALPHA = "neftune_noise_alpha"
 
 
 class Findings(NamedTuple):
@@ -32,6 +30,7 @@ class Findings(NamedTuple):
     forked: Collection[str] = ()  # they mix tokens outside attention, with a state that is forked down the tree
     mixers: Collection[str] = ()  # they mix tokens in some other way, and get whole rows
     counters: Collection[str] = ()  # they count their row's tokens
+    watched: Collection[str] = ()  # they have hooks of the user's, which did not act
     takes_counts: bool = False  # the states stay the same when the mask holds counts
     carried_bytes: int | None = None  # for each token of a carried prefix, with its gradients; None if it cannot carry
     state_bytes: int = 0  # and for each stretch, what its mixers hold
@@ -50,7 +49,10 @@ def in_rows(handle: ModelHandle, tree: PrefixTree, rows: np.ndarray, *, width: i
     places, real = padded_places(tree, rows)
     real = real if real.any() else ~real  # an empty bucket's pass must still be one that the model can run
     ids, mask = upload(np.stack([tree.tokens[tree.nodes[places]], real]), handle.device)
-    return Layout({"input_ids": ids, "attention_mask": mask, "use_cache": False}, _embedding(handle, width, None))
+    return Layout(
+        {"input_ids": ids, "attention_mask": mask, "use_cache": False},
+        on_embeddings(handle.core.get_input_embeddings(), width, None),
+    )
 
 
 def on_tree(
@@ -76,57 +78,19 @@ def on_tree(
     forks = Forks(tree, carry)
     overrides += [around_forward(module(name), forks) for name in found.forked]
     overrides += [(module(name), "__call__", IndexAsPosition(positions[0]).around) for name in found.counters]
-
-    def in_whole_rows(embeddings: nn.Module, call: Callable[..., Tensor]) -> Any:
-        return rows(embeddings, call, nodes[:1])[:, stored:]
-
-    return Layout(inputs, overrides + _embedding(handle, width, in_whole_rows), interface, carry)
+    for name in found.watched:
+        overrides += watching(module(name), partial(interface.obstacles.append, f"a hook on {name} acts on it"))
+    table = handle.core.get_input_embeddings()
+    overrides += on_embeddings(table, width, lambda call: rows(table, call, nodes[:1])[:, stored:])
+    return Layout(inputs, overrides, interface, carry)
 
 
 def around_forward(module: nn.Module, replacement: Callable[..., Any]) -> Override:
     """`replacement(module, forward, *args, **kwargs)` runs inside the module's hooks, where its weights are whole."""
     name = forward_name(module)
-    return module, name, torch.compiler.disable(partial(replacement, module, getattr(module, name)))
+    return module, name, partial(eagerly, replacement, module, getattr(module, name))
 
 
 @cache
 def parameters_of(cls: type[nn.Module]) -> frozenset[str]:
     return frozenset(inspect.signature(cls.forward).parameters)
-
-
-def _embedding(handle: ModelHandle, width: int, rows: Callable[..., Tensor] | None) -> list[Override]:
-    """Hooks on the input embeddings would take a packed row for one long sequence.
-
-    Trainers add and remove them, and most only watch. So each pass looks, and if one acts it gets whole rows. NEFTune's
-    noise shrinks with a row's length, so it is added here instead, at the size that it has in the padded batch.
-    """
-    module = handle.core.get_input_embeddings()
-    alpha, forward, plain = vars(module).get(_ALPHA), getattr(module, forward_name(module)), list[Any]()
-    if not (module._forward_hooks or module._forward_pre_hooks) or not (alpha or rows):
-        return []
-
-    def record(ids: Tensor) -> Tensor:
-        output: Tensor = forward(ids)
-        if output.is_inference():  # which has no version
-            with torch.inference_mode(False):
-                output = output.clone()
-        plain[:] = [(_stamp(ids), _stamp(output), output)]  # held, so that no other tensor gets its id
-        return output
-
-    def embed(call: Callable[..., Tensor], ids: Tensor) -> Tensor:
-        before, output = _stamp(ids), call(ids)
-        if rows is not None and not (plain and plain[0][:2] == (before, _stamp(output))):
-            output = rows(module, call)
-        plain.clear()
-        if alpha and module._forward_hooks and module.training:
-            size = alpha / (width * output.shape[-1]) ** 0.5
-            return output + torch.empty_like(output).uniform_(-size, size)
-        return output
-
-    silenced = [(module, _ALPHA, 0.0)] if alpha else []
-    return [(module, "__call__", embed), (module, forward_name(module), partial(eagerly, record)), *silenced]
-
-
-def _stamp(tensor: Tensor) -> tuple[int, int]:
-    """Equal for one tensor that nothing has written to. Comparing values would wait for the device."""
-    return id(tensor), 0 if tensor.is_inference() else tensor._version

@@ -14,6 +14,7 @@ from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import last_hidden
 from fastpref.hf._model.overrides import Override
 from fastpref.hf._tree.forks import try_forking
+from fastpref.hf._tree.hooks import has_user_s_hook, watching
 from fastpref.hf._tree.interface import IndexAsPosition
 from fastpref.hf._tree.layouts import Findings, Layout, around_forward, in_rows, on_tree
 from fastpref.hf._tree.mixers import leading_tensor
@@ -24,7 +25,6 @@ _LENGTHS, _SHARED, _PARENTS = np.array([[9, 7, 8, 8, 4, 8], [0, 5, 5, 5, 0, 2], 
 _COMPARED = np.r_[8:27]  # the tokens that packing moves, and the end of the longest row
 _TWIN, _FILLER = 6, 32  # the lengths of the rows of the long pass
 _EXACT, _ROUNDED = 1e-3, 0.05  # above the noise of most models, in float32 and in 16 bits
-_LIBRARIES = ("transformers.", "peft.", "accelerate.", "deepspeed.", "torch.")  # whose hooks only watch
 
 
 def real_length(handle: ModelHandle) -> int:
@@ -87,6 +87,7 @@ class _Trial:
         configs = {id(x): name for module, name in self.names.items() if _is_config(x := vars(module).get("config"))}
         self.found = Findings(None, configured=list(configs.values()), reaches={})
         self.tree = PrefixTree.with_parents(text(handle, _LENGTHS.sum()), _LENGTHS, _PARENTS, _SHARED)
+        self.ends = handle.core.get_input_embeddings(), handle.core.get_output_embeddings()  # each pass checks these
         self.expected = self.padded()
 
     def run(self) -> Findings:
@@ -102,14 +103,15 @@ class _Trial:
             return Findings("it takes no notice of position_ids" if ignores else obstacle)
         if self.found.mixers:
             self.fork(interface.rounds)
-        actual = self.packed(self.tree)[0]
+        idle = {x: name for x, name in self.names.items() if name and has_user_s_hook(x) and x not in self.ends}
+        actual = self.packed(self.tree, *(x for y in idle for x in watching(y, partial(idle.pop, y, None))))[0]
         if not _agrees(self.handle, actual[_COMPARED], self.expected, self.padded, rounded=interface.rounds):
             return Findings("its packed states differ from its padded ones")
         counts = _has_router(self.handle) and torch.equal(self.packed(self.tree, counted=True)[0], actual)
         # A layer that attends twice would have two sets of keys in one place.
         carries = not self.found.mixers and len(set(interface.layers)) == len(interface.layers)
         carried_bytes = interface.carried_bytes + 8 * actual.shape[-1] if carries else None
-        return self.found._replace(takes_counts=counts, carried_bytes=carried_bytes)
+        return self.found._replace(watched=list(idle.values()), takes_counts=counts, carried_bytes=carried_bytes)
 
     def padded(self, *overrides: Override) -> Tensor:
         rows = np.arange(len(_LENGTHS))
@@ -166,14 +168,13 @@ class _Trial:
                     states[0, -_TWIN:] = states[0, :_TWIN]
             return output
 
-        embeddings = self.handle.core.get_input_embeddings()
-        watched = [x for x in self.names if not type(x).__module__.startswith("torch.nn.") or _has_user_s_hook(x)]
-        overrides = [(x, "__call__", partial(watch, x)) for x in watched[1:] if x is not embeddings]
+        watched = [x for x in self.names if not type(x).__module__.startswith("torch.nn.") or has_user_s_hook(x)]
+        overrides = [(x, "__call__", partial(watch, x)) for x in watched[1:] if x not in self.ends]
         if not gap(self.packed(tree, *overrides)[0][None]) <= noise:
             return "its states depend on where a row stands among the others"
         for module in uneven:
             is_mixer = layers.isdisjoint(module.modules()) and next(module.parameters(), None) is not None
-            if _has_user_s_hook(module) or not is_mixer:
+            if has_user_s_hook(module) or not is_mixer:
                 return f"what {self.names[module]} returns depends on where a row stands among the others"
         used = [self.names[layer] for layer, mode in counters.items() if mode.used]
         self.found = self.found._replace(mixers=[self.names[module] for module in uneven], counters=used)
@@ -219,8 +220,3 @@ def _is_config(value: object) -> bool:
 def _has_router(handle: ModelHandle) -> bool:
     configs = filter(_is_config, (vars(module).get("config") for module in handle.core.modules()))
     return any("expert" in name or "router" in name for config in configs for name in vars(config))
-
-
-def _has_user_s_hook(module: nn.Module) -> bool:
-    hooks = (getattr(x, "func", x) for x in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()))
-    return not all(str(getattr(hook, "__module__", "")).startswith(_LIBRARIES) for hook in hooks)
