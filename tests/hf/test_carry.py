@@ -152,6 +152,24 @@ def test_where_carrying_would_not_be_exact_the_prefix_is_fed_again(family, chang
     assert_gradient(carried(model.eval())[0], expected(model, PROMPTS, GROUPS), 1e-4)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_prefix_has_the_same_dropout_when_it_is_stored_and_when_it_is_repaid(checkpointed):
+    model, states = with_lora(long(), target_modules="all-linear", lora_dropout=0.3).train(), []
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.model.model.norm.register_forward_hook(lambda module, inputs, output: states.append(output[0, :110].detach()))
+    gradients, stored = [], []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        found, fed = carried(model, PROMPTS[:1], GROUPS[:1])
+        assert fed == 2 * 110 + sum(map(len, GROUPS[0]))
+        first, last = (each for each in states[-len(GROUPS[0]) - 1 :] if len(each) == 110)
+        assert_values(last, first, 1e-5)
+        gradients.append(found), stored.append(first)
+    assert torch.equal(*gradients[:2])
+    assert not torch.allclose(*stored[1:], atol=1e-2)
+
+
 def test_a_hook_that_acts_on_the_embeddings():
     model = long()
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.cumsum(1) / 9)

@@ -6,11 +6,12 @@
 3. The last user feeds the stretch as ordinary tokens, and adds the sum to the gradient of the same tensors.
 
 So each micro-batch stays one forward and one backward pass. A model that is run without gradients owes nothing, and
-stores in its first user's own pass.
+stores in its first user's own pass. Dropout layers draw a stretch's noise from a seed of its own, the same in steps 1
+and 3. A model that draws any other noise carries nothing.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,12 +21,13 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastpref._engine.workspace import MIB
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.overrides import Result
+from fastpref.hf._model.head import forward_name
+from fastpref.hf._model.overrides import Override, Result, class_of, eagerly
 from fastpref.hf._tree.stretches import MicroBatches, Stretch, openings, shared_stretches
 from fastpref.hf._tree.tree import PrefixTree
 
@@ -40,6 +42,7 @@ class _Held:
 
     stretch: Stretch
     cost: int  # bytes
+    seed: int  # of its dropout
     home: torch.device | None = None  # where they wait between uses, if not where they arose
     values: dict[Hashable, Tensor] = field(default_factory=dict)
     owed: dict[Hashable, Tensor] = field(default_factory=dict)
@@ -65,6 +68,8 @@ class Carry:
         self.borrowed, self.kept = spans[: len(borrowed)], spans[len(borrowed) :]  # of nodes
         self.stored = sum(each.stretch.size for each in borrowed)  # the leading nodes, which are not fed
         self.commit: Callable[[set[object]], None] = lambda noisy: None  # takes what the pass stored, once it is done
+        self.dropouts: list[nn.Dropout] = []
+        self.seed = 0  # of the dropout outside the kept stretches
         self.nodes = tree.nodes[sum(map(len, paths)) :]  # of `rows`
 
     def extend(self, site: Hashable, fed: Tensor) -> Tensor:
@@ -72,6 +77,21 @@ class Carry:
         parts = [fed[span.start - self.stored : span.stop - self.stored] for span in self.kept]
         fed = self.keep(site, parts, fed)
         return torch.cat([*self.borrow(site, fed), fed]) if self._borrowed else fed
+
+    def overrides(self) -> list[Override]:
+        return [
+            (x, forward_name(x), partial(eagerly, self._dropout, x, number)) for number, x in enumerate(self.dropouts)
+        ]
+
+    def _dropout(self, layer: nn.Dropout, number: int, x: Tensor) -> Tensor:
+        if x.shape[:2] != (1, self.tree.num_tokens - self.stored):
+            return nn.Dropout.forward(layer, x)
+        mask, generator = torch.empty(x.shape, dtype=torch.bool, device=x.device), torch.Generator(x.device)
+        spans = [*self.kept, slice(self.kept[-1].stop, self.tree.num_tokens)]
+        for span, own in zip(spans, (*(held.seed for held in self._kept), self.seed), strict=True):
+            part = mask[0, span.start - self.stored : span.stop - self.stored]
+            part.bernoulli_(1 - layer.p, generator=generator.manual_seed(own + number))
+        return (x * mask).mul_(1 / (1 - layer.p or 1))
 
     def borrow(self, site: Hashable, anchor: Tensor) -> Sequence[Tensor]:
         """What each borrowed stretch stored. They get a gradient if `anchor` does."""
@@ -140,6 +160,8 @@ class Store:
         self._held: dict[Stretch, _Held] = {}
         self._weights = list(handle.core.parameters()) if costs else []
         self._written = self._writes()
+        layers: Iterable[Any] = handle.core.modules() if costs else ()
+        self._dropouts = [x for x in layers if class_of(x) is nn.Dropout and x.training and x.p]
         self.openings = openings(step.batches, step.stretches[: len(costs)], costs, step.cap)
         self.passes_ahead: list[bool] | None = None  # for each micro-batch, whether one is due; agreed between ranks
 
@@ -157,17 +179,18 @@ class Store:
         if self._writes() != self._written:
             self.forget("The model's weights changed")
         index, trains = self._step.index, torch.is_grad_enabled()
+        last = [held for stretch, held in self._held.items() if trains and index == stretch.users[-1]]
+        for held in last:
+            held.values.clear()
+        kept = [held for held in last if held.owed] if trains else self._to_store(rows)
+        needed = {stretch for held in kept for stretch in _ancestors(held.stretch)}
         borrowed: dict[Stretch | None, _Held] = {}
         for stretch, held in self._held.items():
-            if trains and index == stretch.users[-1]:
-                held.values.clear()
-            is_usable = held.values and (stretch.parent is None or stretch.parent in borrowed)
-            if is_usable and any(map(stretch.is_in, rows)) and not (whole and any(map(stretch.is_cut_by, rows))):
-                borrowed[stretch] = held
-        if trains:
-            kept = [held for stretch, held in self._held.items() if held.owed and index == stretch.users[-1]]
-        else:
-            kept = self._to_store(rows)
+            if held.values and (stretch.parent is None or stretch.parent in borrowed):
+                fits = any(map(stretch.is_in, rows)) and not (whole and any(map(stretch.is_cut_by, rows)))
+                borrowed |= {stretch: held} if fits or (trains and stretch in needed) else {}
+        if not trains:  # a stretch is stored only after the very tensors that its users will borrow
+            kept = [x for x in kept if all(y in borrowed or y not in self._held for y in _ancestors(x.stretch))]
         return self._carry([*borrowed.values()], kept, rows, stores=not trains) if borrowed or kept else None
 
     def _commit(self, kept: list[_Held], before: list[Tensor], noisy: set[object]) -> None:
@@ -207,17 +230,22 @@ class Store:
         for stretch in self.openings[self._step.index]:
             follows = all(x in new or (x in self._held and self._held[x].values) for x in _ancestors(stretch))
             if stretch not in self._held and follows and (not rows or any(map(stretch.is_in, rows))):
-                new[stretch] = _Held(stretch, self._costs[stretch])
+                new[stretch] = _Held(stretch, self._costs[stretch], self._seed())
         return list(new.values())
 
     def _carry(self, borrowed: list[_Held], kept: list[_Held], rows: Sequence[np.ndarray], *, stores: bool) -> Carry:
         carry = Carry(borrowed, kept, rows, stores=stores)
         for held in (*borrowed, *kept):
             held.turn = self._step.index
+        if kept:
+            carry.dropouts, carry.seed = self._dropouts, self._seed()
         if stores and kept:
             carry.commit = partial(self._commit, kept, self._random_states())
         self._step.make_room(self._device, [*borrowed, *kept], carry.tree.num_tokens - carry.stored)
         return carry
+
+    def _seed(self) -> int:
+        return int(torch.randint(2**62, (), device="cpu")) if self._dropouts else 0
 
     def _writes(self) -> int:
         return sum(0 if weight.is_inference() else weight._version for weight in self._weights)

@@ -80,6 +80,7 @@ def on_tree(
     overrides += [(module(name), "__call__", IndexAsPosition(positions[0]).around) for name in found.counters]
     for name in found.watched:
         overrides += watching(module(name), partial(interface.obstacles.append, f"a hook on {name} acts on it"))
+    overrides += carry.overrides() if carry else []
     table = handle.core.get_input_embeddings()
     overrides += on_embeddings(table, width, lambda call: rows(table, call, nodes[:1])[:, stored:])
     return Layout(inputs, overrides, interface, carry)
