@@ -13,8 +13,9 @@ from torch import Tensor
 from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 from transformers.utils import ModelOutput
 
+from fastpref._trainers.seams import around
 from fastpref.hf._adapter import ModelHandle, backbone_states, score_padded
-from fastpref.trl._hooks import Call, answer_flag, around
+from fastpref.trl._hooks import Call, answer_flag
 from fastpref.trl._settings import SAMPLING_KINDS, Settings, kind_of, settings_of
 
 _STATISTICS = ("log_probs", "entropy", "is_top1", "mean_logits", "log_sum_sq_probs")  # TRL's names for `TokenStats`

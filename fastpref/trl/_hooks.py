@@ -1,4 +1,4 @@
-"""Put our code in front of a trainer's method or a model's forward."""
+"""Put our code in front of a model's forward."""
 
 import functools
 import inspect
@@ -18,14 +18,6 @@ class Call(NamedTuple):
     own_forward: Forward  # its unpatched forward
     inputs: dict[str, Any]  # without those that are None, which PEFT passes on
     compile: Callable[[Forward], Forward]  # `torch.compile` if the caller was being compiled, or else the identity
-
-
-def around(trainer: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Calls of this trainer's method go to `wrapper(trainer, method, ...)`. A second request changes nothing."""
-    done = vars(trainer).setdefault("_fastpref_wrapped", set())
-    if (name, wrapper.__qualname__) not in done:
-        done.add((name, wrapper.__qualname__))
-        setattr(trainer, name, functools.partial(wrapper, trainer, getattr(trainer, name)))
 
 
 def answer_flag(core: Any, flag: str, answer: Callable[[Call], Any], accelerator: Any) -> None:

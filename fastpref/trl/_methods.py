@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastpref._trainers.seams import around
 from fastpref.trl._fused_head import FusedOutput
-from fastpref.trl._hooks import around
 from fastpref.trl._settings import SAMPLING_KINDS, kind_of, stock_class
 
 _METHOD = "_get_per_token_logps_and_entropies"

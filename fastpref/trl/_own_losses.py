@@ -13,8 +13,8 @@ from torch import Tensor
 from fastpref._api.scores import logprobs_of, mean_logits_of, only
 from fastpref._autograd.inputs import Inputs
 from fastpref._common.types import DivergenceKind, TokenDivergence
+from fastpref._trainers.seams import around
 from fastpref.hf._adapter import Call, ModelHandle, Targets, Teacher, compare, padded_call, run, score, teacher_of
-from fastpref.trl._hooks import around
 from fastpref.trl._settings import kind_of, settings_of, stock_class
 
 _IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "mm_token_type_ids")

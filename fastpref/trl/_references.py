@@ -7,9 +7,9 @@ from typing import Any, Literal, get_args
 import torch
 
 import fastpref
+from fastpref._trainers.seams import around
 from fastpref.hf._adapter import ModelHandle
 from fastpref.trl._fused_head import fuse_head
-from fastpref.trl._hooks import around
 from fastpref.trl._scored_rows import ScoredRows
 from fastpref.trl._settings import kind_of, settings_of
 

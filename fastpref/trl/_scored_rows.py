@@ -17,9 +17,9 @@ import torch
 from accelerate.utils import broadcast_object_list, gather_object
 from tqdm import tqdm
 
+from fastpref._trainers.seams import around
 from fastpref.hf._adapter import Identity, ModelHandle, identity_of, parameters_sha256, scored
 from fastpref.trl._fused_head import fuse_head
-from fastpref.trl._hooks import around
 from fastpref.trl._settings import settings_of
 
 Row = Mapping[str, Any]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fastpref._engine.rows import download
+from fastpref._trainers.seams import around
 from fastpref.hf._adapter import Step
 from fastpref.trl._groups import Batch, Window
-from fastpref.trl._hooks import around
 from fastpref.trl._settings import SAMPLING_KINDS, kind_of, settings_of
 
 _IMAGES = ("pixel_values", "token_type_ids", "mm_token_type_ids")

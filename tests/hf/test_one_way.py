@@ -188,7 +188,7 @@ def test_a_hook_that_only_later_begins_to_act(in_place, mode):
     def steer(module, inputs, output):
         if switches:
             steered = output if in_place else output.clone()
-            steered[:, 2] += 1
+            steered[:, 2:3] += 1
             return steered
 
     model, switches = tiny(), []
