@@ -391,7 +391,18 @@ def test_evaluating_a_policy(model, capsys):
             expected = (own > 0).float().mean().item(), own.mean().item()
             assert (part["accuracy"], part["mean_margin"]) == pytest.approx(expected, abs=1e-4)
     assert f"{found['accuracy']:.1%}" in capsys.readouterr().out.splitlines()[-1]
-    assert evaluate("--reference model", "model")["ties"] == len(GROUPED)
+
+    def summed_kl(ids, first):
+        p, q = (each(ids).logits[0, first - 1 : -1].double().log_softmax(-1) for each in (policy, model))
+        return (p.exp() * (p - q)).sum()
+
+    kl, tokens = (
+        one_by_one(each, GROUPED) for each in (summed_kl, lambda ids, first: torch.tensor(ids.numel() - first))
+    )
+    assert found["kl_per_token"] == pytest.approx((kl.sum() / tokens.sum()).item(), rel=1e-4)
+    assert found["groups"]["007"]["kl_per_token"] == pytest.approx((kl[3:].sum() / tokens[3:].sum()).item(), rel=1e-4)
+    itself = evaluate("--reference model", "model")
+    assert (itself["ties"], itself["kl_per_token"]) == (len(GROUPED), 0)
 
 
 @pytest.mark.slow

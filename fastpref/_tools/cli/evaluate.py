@@ -76,7 +76,7 @@ def _gaps(args: argparse.Namespace, work: job.Job, ranks: Ranks) -> tuple[str, T
         rewards = args.beta * (values[:, :2] - (values[:, 2:4] if stored is None else stored))
     same = torch.tensor([chosen.tobytes() == rejected.tobytes() for _, chosen, rejected in work.pairs.values()])
     gaps = (rewards[:, 0] - rewards[:, 1]).masked_fill(same, 0)  # rounding must not break a tie of one text with itself
-    return measure, gaps, None
+    return measure, gaps, values[:, 4:] if reference else None
 
 
 def _reference(args: argparse.Namespace, work: job.Job, model: Scorer) -> Scorer:

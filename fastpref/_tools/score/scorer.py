@@ -86,8 +86,12 @@ class Scorer:
         values: Tensor = self.model(batch) if self.gives_rewards else hf.group_logprobs(self.model, batch).sum(1)
         return values.view(-1, 2).cpu()
 
+    @torch.no_grad()
     def against(self, reference: "Scorer", pairs: list[Pair]) -> Tensor:
-        return torch.cat([self(pairs), reference(pairs)], 1)
+        """`[pairs, 6]`: both sides' log-probs, the reference's, and the KL's sum over both sides with its tokens."""
+        found = hf.model_divergence(self.model, reference.model, batch := _packed(pairs))
+        own, theirs, kl = (x.sum(1).view(-1, 2).cpu() for x in (found.logprobs, found.ref_logprobs, found.divergence))
+        return torch.cat([own, theirs, kl.sum(1, True), batch.lengths.view(-1, 2).sum(1, True)], 1)
 
 
 def _packed(pairs: list[Pair]) -> hf.PackedBatch:
