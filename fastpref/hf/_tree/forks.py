@@ -67,9 +67,7 @@ class Forks:
         self._stored, self._starts = (carry.stored, [span.stop - 1 for span in carry.borrowed]) if carry else (0, [])
         self._ends = [span.stop - 1 for span in carry.kept] if carry else []
         self._layouts: dict[object, Any] = {}
-        self.state_bytes: dict[
-            Hashable, int
-        ] = {}  # for each call of a kernel, of one node's state and its float32 gradient
+        self.state_bytes: dict[Hashable, int] = {}  # by kernel call: one node's state, and its gradient in float32
 
     def __call__(self, module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
         """What the module's `forward` would return for the tree's tokens, had it seen each in its own row."""
