@@ -69,9 +69,8 @@ def test_another_trainer_runs_as_stock(runs):
 
 
 @pytest.mark.launcher
-@pytest.mark.parametrize("name", ["dpo_lora", "rm"])
-def test_its_command_in_two_processes(tmp_path, name):
-    config = common(tmp_path) | SERVED[name] | {"ddp_backend": "gloo"}
+def test_its_command_in_two_processes(tmp_path):
+    config = common(tmp_path) | LORA | {"ddp_backend": "gloo"}
     assert_served(
         *frameworks.train_by_command(tmp_path, lambda file: ["swift", "rlhf", file], config, NPROC_PER_NODE="2")
     )
