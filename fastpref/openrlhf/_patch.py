@@ -74,11 +74,12 @@ def serve(kind: Any, pack: Pack) -> None:
             scorer.decline("fastpref does not serve ring attention")
         return scorer.serves(call["self"].model)
 
-    if kind.forward.__code__.co_filename != __file__ and not SAVING.has_spoken:
+    if kind.forward.__code__.co_filename != __file__:
         try:
             _install(kind, {}, pack, serves)
         except ValueError as refusal:
-            SAVING.decline(refusal)
+            if not SAVING.has_spoken:  # each new actor comes here
+                SAVING.decline(refusal)
 
 
 def _install(target: Any, options: dict[str, Any], pack: Pack, serves: Callable[[dict[str, Any]], bool]) -> None:
