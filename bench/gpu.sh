@@ -3,7 +3,7 @@
 #
 #   bench/gpu.sh [--full] [--rehearse] [FOLDER]
 #
-# The default needs only torch, Triton, Transformers and pytest, and its time limits add up to under 10 minutes.
+# The default needs only torch, Triton, Transformers and pytest, and its time limits add up to under 13 minutes.
 # --full goes on to the whole test suite and every sweep, and needs the dev extra.
 # --rehearse runs the same steps on a CPU, at small sizes.
 #
@@ -71,7 +71,9 @@ first_heads() {
   local status=$?
   heads objectives rlpr rlpr-frozen gspo label gather replay --workspace-share 0.25 --peers trl && return $status
 }
-export -f verify tests heads whole_step first_heads
+# Two heads store twice the logits' bytes, so this workspace holds a quarter of that.
+two_heads() { heads "$1" top kl-score kl-frozen kl jsd-frozen jsd --workspace-share 0.5 "${@:2}"; }
+export -f verify tests heads whole_step first_heads two_heads
 
 # step NAME SECONDS COMMAND...
 failed=0
@@ -91,8 +93,9 @@ step() {
 }
 trap 'kill $! 2>/dev/null; exit 130' INT TERM
 
-step verify 210 verify
+step verify 300 verify
 step heads 135 first_heads
+step two-heads 90 two_heads two-heads --peers trl liger
 step gpu-tests 110 tests tests/kernels/test_gpu.py tests/kernels/test_triton_steps.py
 step packed-attention 45 python -m pytest -v --tb=short tests/hf/test_packing_gpu.py
 step step 75 whole_step step --loop plain --training full
@@ -102,6 +105,7 @@ if [ "$full" ]; then
   step all-tests 1500 tests -m "not hub" --ignore tests/kernels/test_compile_ahead.py --ignore tests/hf/test_distributed.py
   step other-heads 600 heads other-heads --head 0.5B 8B
   step objectives-peers 600 heads objectives-peers rlpr rlpr-frozen gspo sft gather replay reward --workspace-share 0.25
+  step two-heads-peers 600 two_heads two-heads-peers
   step lean 90 heads lean dpo --workspace-mib 256 --peers trl
   step statistics 120 heads statistics --statistics --peers trl
   step softcap 120 heads softcap --softcap 30 --peers trl
