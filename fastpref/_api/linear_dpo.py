@@ -11,6 +11,7 @@ from fastpref._api.options import HeadOptions, split_head_options
 from fastpref._api.scores import LossArguments, arguments_for, locate, logprobs_of, stats_of
 from fastpref._autograd.inputs import Inputs
 from fastpref._autograd.schedule import Units
+from fastpref._losses.common import beside
 from fastpref._losses.dpo_formulas import loss_names, reads
 from fastpref._losses.dpo_objective import DPOObjective
 from fastpref._losses.dpo_tokens import count_pairs, desensitized_logps, wpo_weights
@@ -97,7 +98,9 @@ def linear_dpo_loss(
         weights, given = wpo_weights(stats.logprobs, stats.log_sum_sq_probs, policy.mask), objective.weights
         if given is not None and given.shape != weights.shape:
             raise ValueError(f"weights must have shape [B] = [{pairs}], got {list(given.shape)}.")
-        objective = dataclasses.replace(objective, weights=weights if given is None else given * weights)
+        objective = dataclasses.replace(
+            objective, weights=weights if given is None else beside(weights, given) * weights
+        )
         found = LossArguments(stats.logprobs)
     else:
         separable = not reads(names, "batch") and objective.reduction != "none"
