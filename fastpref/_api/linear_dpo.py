@@ -98,9 +98,7 @@ def linear_dpo_loss(
         weights, given = wpo_weights(stats.logprobs, stats.log_sum_sq_probs, policy.mask), objective.weights
         if given is not None and given.shape != weights.shape:
             raise ValueError(f"weights must have shape [B] = [{pairs}], got {list(given.shape)}.")
-        objective = dataclasses.replace(
-            objective, weights=weights if given is None else beside(weights, given) * weights
-        )
+        objective = dataclasses.replace(objective, weights=weights * (1 if given is None else beside(weights, given)))
         found = LossArguments(stats.logprobs)
     else:
         separable = not reads(names, "batch") and objective.reduction != "none"

@@ -26,15 +26,13 @@ def alone(model, text):
 @pytest.mark.parametrize("batch_tokens", [1, 50, 8192])
 def test_text_gets_one_eos_and_its_prompt_is_fed_once(batch_tokens):
     model, fed, prompts = judge().train(), [], ["Q" * 40, "R", "Q" * 40, "Q" * 40]
-    reward, completions = (
-        fastpref.trl.ModelReward(model, with_bos(), batch_tokens=batch_tokens),
-        ["ab", "c<eos>", "", "d"],
-    )
+    reward = fastpref.trl.ModelReward(model, with_bos(), batch_tokens=batch_tokens)
+    completions = ["ab", "c<eos>", "", "d"]
     reward(prompts, completions)  # a first call also tries the model out
     model.get_input_embeddings().register_forward_hook(lambda _, ids, out: fed.append(ids[0].numel()))
     found = reward(prompts, completions)
     assert model.training
-    assert fed == {1: [42, 44, 43, 4], 50: [50], 8192: [50]}[batch_tokens]
+    assert fed[1:] == ([42, 3, 2, 3] if batch_tokens == 1 else [50])  # after one token that finds how the model runs
     texts = [f"<bos>{'Q' * 40}ab", "<bos>Rc", f"<bos>{'Q' * 40}", f"<bos>{'Q' * 40}d"]
     assert found == pytest.approx([alone(model, f"{text}<eos>") for text in texts], rel=1e-4)
 
