@@ -64,7 +64,7 @@ def mean_logits_of(inputs: Inputs) -> Tensor:
         if inputs.settings.softcap is not None:
             return stats_of(inputs).mean_logit
         dtype, head = wide(inputs.hidden.dtype), inputs.settings.head(inputs.weight, inputs.bias)
-        mean = sum(rows.sum(0, dtype=dtype) for rows in head.weight.split(8192)) / head.vocab_size
+        mean = torch.stack([rows.sum(0, dtype=dtype) for rows in head.weight.split(8192)]).sum(0) / head.vocab_size
         return (inputs.hidden.to(dtype) @ mean + (0 if head.bias is None else head.bias.mean())) * head.out_scale
 
 
