@@ -91,7 +91,7 @@ def _is_row_sum(trainer: Any) -> bool:
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     """TRL trims each micro-batch to its longest completion. The zeros added here are masked, and so never fed."""
     if tensors[0].ndim == 1:
-        return torch.cat(tensors)
+        return torch.cat(list(tensors))
     return torch.nn.utils.rnn.pad_sequence([row for tensor in tensors for row in tensor], batch_first=True)
 
 

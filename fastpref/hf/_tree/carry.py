@@ -101,7 +101,7 @@ class Carry:
     def keep(self, site: Hashable, parts: Sequence[Tensor], carrier: Tensor) -> Tensor:
         """Store a part for each kept stretch, or have it repaid when `carrier` gets its gradient. Use the result."""
         if not self._stores:
-            return _Repay.apply(carrier, self._kept, site, *parts) if self._kept else carrier  # type: ignore[no-any-return]
+            return _Repay.apply(carrier, self._kept, site, *parts) if self._kept else carrier
         for held, part in zip(self._kept, parts, strict=True):
             held.values[site] = held.rest(part.detach().clone(memory_format=torch.contiguous_format))
         return carrier
