@@ -25,9 +25,8 @@ def patch(trainer: Any, pack: Pack) -> None:
         _check(kind, "compute_loss", "self, model, inputs, return_outputs, kwargs")
         keeps = "logits_to_keep" in inspect.signature(core.forward).parameters
         show_saving(trainer, pack)
-        around(
-            trainer, "compute_loss", partial(_reward_loss, pack, {"logits_to_keep": 1, "labels": None} if keeps else {})
-        )
+        fewer_logits: dict[str, Any] = {"logits_to_keep": 1, "labels": None} if keeps else {}
+        around(trainer, "compute_loss", partial(_reward_loss, pack, fewer_logits))
         return
     if kind.__name__ not in _SEAMS:
         raise ValueError("of LLaMA-Factory's stages, fastpref serves dpo, kto and rm")

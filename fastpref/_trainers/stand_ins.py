@@ -84,7 +84,7 @@ def _packed_forward(backbone: Any, forward: Callable[..., Any], pack: Pack, *arg
     others = [name for name, x in inputs.items() if torch.is_tensor(x) and name not in ("input_ids", "attention_mask")]
     if inputs.get("output_router_logits", getattr(backbone.config, "output_router_logits", False)):
         others.append("output_router_logits")
-    if others or not pack:
+    if others or not pack or ids is None:
         tokens = (inputs["inputs_embeds"][..., 0] if ids is None else ids).numel()
         TALLY.fed, TALLY.padded = TALLY.fed + tokens, TALLY.padded + tokens
         TALLY.unshared = f"its backbone is given {', '.join(others)}"

@@ -1,18 +1,20 @@
 """Every way into a model takes every option, gives each row its own values, and leaves no trace."""
 
+import abc
 import gc
 import random
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from fastpref import hf
 from fastpref.hf._adapter import TALLY
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._tree import known
 from tests.support.helpers import assert_gradient, assert_values
-from tests.support.models import IDS, PAIRS, own_pair_logprobs, tiny, tiny_llava
+from tests.support.models import COMMON, IDS, MIXED, PAIRS, own_pair_logprobs, tiny, tiny_llava
 from tests.support.packing import assert_exact, build, fed, gradient, one_by_one, padded, random_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*without shared prompts")
@@ -75,6 +77,15 @@ def test_token_types_of_zeros_are_text():
     assert not torch.allclose(found[0], hf.model_logprobs(model, ids, labels, mask, pack=True), atol=1e-2)
 
 
+def test_gemma_3_keeps_its_window_beside_token_types():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = COMMON | MIXED, vision | {"image_size": 16, "patch_size": 8}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model, (ids, labels, mask) = transformers.Gemma3ForConditionalGeneration(config).eval(), padded(ROWS)
+    found = hf.model_logprobs(model, ids, labels, mask, pack=True, token_type_ids=0 * ids)
+    assert_values(found, one_by_one(model, ids, labels, mask), 1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["norm", "layers.0", "layers.1.mlp", "layers.0.mlp.up_proj"])
 def test_a_slight_dependence_on_the_index_is_found(name, dtype):
@@ -119,7 +130,7 @@ def test_a_linear_layer_and_the_model_itself_still_compile():
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_a_trial_feeds_finite_values_and_leaves_buffers_and_random_states(family):
-    class Observer(torch.nn.Module):
+    class Observer(abc.ABC, torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.calls, self.total = 0, torch.nn.Buffer(torch.zeros(()))
@@ -138,6 +149,7 @@ def test_a_trial_feeds_finite_values_and_leaves_buffers_and_random_states(family
     model = build(family)
     layer = model.model.layers[1].self_attn
     layer.v_proj = torch.nn.Sequential(layer.v_proj, observer := Observer())
+    model.train()
     before = states()
     known.transform_of(handle := ModelHandle.of(model))
     assert known.describe(handle) == "prompts are shared"
@@ -169,7 +181,6 @@ def test_a_change_is_noticed_although_a_pass_starts_before_the_check():
 @pytest.mark.slow
 def test_4_bit_layers_that_pass_no_gradient_are_an_error(tmp_path):
     pytest.importorskip("bitsandbytes")
-    import transformers
 
     tiny(hidden_size=64, intermediate_size=128, head_dim=16).save_pretrained(tmp_path)
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")

@@ -170,6 +170,8 @@ class _GraphLoan(_Loan):
 
 
 class _Lent:
+    __slots__ = ()
+
     def __init_subclass__(cls, **unused: object) -> None:
         """Transformers and DeepSpeed would wrap the methods of a new subclass once more."""
 
@@ -185,9 +187,15 @@ def _subclass(cls: Any, names: frozenset[str]) -> type:
         make, arguments, *state = cls.__reduce_ex__(instance, 2)
         return (object.__new__, (cls,), *state) if make is vars(copyreg)["__newobj__"] else (cls, arguments, *state)
 
+    def mro(lent: type) -> list[type]:
+        """As a second base, `_Lent` could change the layout, and then no instance could take the subclass."""
+        first, *others = type.mro(lent)
+        return [first, *others] if _Lent in others else [first, _Lent, *others]
+
     members = {name: call if name == "__call__" else _overridable(cls, name) for name in names}
     members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__reduce_ex__": reduce}
-    lent: type = type(cls)(cls.__name__, (_Lent, cls), members | {"_lent_to": cls})
+    metaclass = type(type(cls).__name__, (type(cls),), {"mro": mro})
+    lent: type = metaclass(cls.__name__, (cls,), members | {"_lent_to": cls})
     return lent
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._tree.attention import Reach, TreeAttention
@@ -49,7 +50,10 @@ class Interface:
     def mask(self, *, mask_function: Callable[..., Tensor], local_size: int | None = None, **details: Any) -> Mask:
         if (name := (_recipe(mask_function), local_size)) not in self._reaches:
             device = getattr(details.get("attention_mask"), "device", None)
-            self._reaches[name] = _reach_of(mask_function, local_size, device)
+            # A window that was put together by hand, as beside Gemma 3's images, is not given as `local_size`.
+            sizes = [local_size, *(x for x in tree_leaves(name[0]) if type(x) is int and x > 1)]
+            found = (_reach_of(mask_function, size, device) for size in sizes)
+            self._reaches[name] = next((reach for reach in found if reach is not None), None)
         return Mask(self._reaches[name])
 
     def attend(
