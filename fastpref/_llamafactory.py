@@ -71,7 +71,7 @@ def _summed(logits: Tensor, labels: Tensor, ld_alpha: float | None = None) -> tu
 
 def _reward_loss(
     pack: Pack,
-    unread: dict[str, int],
+    unread: dict[str, Any],
     trainer: Any,
     method: Method,
     model: Any,

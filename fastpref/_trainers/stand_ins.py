@@ -80,7 +80,7 @@ def packed_backbone(model: Any, pack: Pack) -> Iterator[None]:
 
 @torch.compiler.disable  # it plans on the host, differently for each batch
 def _packed_forward(backbone: Any, forward: Callable[..., Any], pack: Pack, *arguments: Any, **inputs: Any) -> Any:
-    ids = arguments[0] if arguments else inputs.get("input_ids")
+    ids: Any = arguments[0] if arguments else inputs.get("input_ids")
     others = [name for name, x in inputs.items() if torch.is_tensor(x) and name not in ("input_ids", "attention_mask")]
     if inputs.get("output_router_logits", getattr(backbone.config, "output_router_logits", False)):
         others.append("output_router_logits")
