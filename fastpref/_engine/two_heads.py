@@ -24,6 +24,8 @@ from fastpref._engine.softmax_state import SoftmaxState
 from fastpref._engine.two_head_store import as_one_head, as_store, step_bytes, steps_of, store_bytes, stored_columns
 from fastpref._engine.workspace import ROW_STEP, Workspace, chunk_width, cut, cut_evenly, row_blocks
 
+_LEAST_SCRATCH = 384 * 1024  # bytes; a step takes this much even if its share is less, or its blocks would be tiny
+
 
 def _alone(values: Tensor) -> Tensor:
     return values[:, None]
@@ -157,7 +159,7 @@ class TwoHeadPass(NamedTuple):
         (vocab_size, hidden_size), dtype = self.heads.policy.weight.shape, rows.hidden.dtype
         done, scratch_bytes = self._columns_in(stored), self.workspace.scratch_bytes
         free = self.workspace.size if stored is None else self.workspace.beside(stored)
-        budget = min(free - scratch_bytes, self.backend.CHUNK_BYTES)
+        budget = min(free - max(scratch_bytes, min(_LEAST_SCRATCH, free // 2)), self.backend.CHUNK_BYTES)
         itemsize = dtype.itemsize + (done < vocab_size) * -(-step_bytes(dtype) // COLUMN_STEP)
         blocks = cut(rows.n, max(row_blocks(rows.n, budget, itemsize)[0].stop, ROW_STEP))
         sums_apart = len(blocks) > 1 and grads.weight is not None and grads.weight.dtype != state.dtype

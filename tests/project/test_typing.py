@@ -21,7 +21,8 @@ METHODS = {
     and callable(function := getattr(kind, method))
 }
 # TRL passes a reward function every column of a batch. It has no options.
-CALLED_BY_TRAINERS = {"fastpref.trl.RLPRReward.__call__"}
+CALLED_BY_TRAINERS = {"fastpref.trl.RLPRReward.__call__", "fastpref.trl.ModelReward.__call__"}
+MADE_BY_US = {"fastpref.hf.MicroBatch"}  # users are given these, and never call the class
 
 
 def arguments(function):
@@ -40,7 +41,7 @@ def test_no_option_hides_in_untyped_keywords(name):
     assert [each.name for each in found if get_origin(each.annotation) is not Unpack] == []
 
 
-@pytest.mark.parametrize("name", FUNCTIONS | CLASSES)
+@pytest.mark.parametrize("name", sorted({*FUNCTIONS, *CLASSES} - MADE_BY_US))
 def test_the_docstring_names_each_argument_and_has_an_example(name):
     text = inspect.getdoc(PUBLIC[name])
     prose = text.partition(">>>")[0]
