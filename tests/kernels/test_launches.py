@@ -58,6 +58,7 @@ def test_a_small_call(monkeypatch, method, frozen, ignored, most):
     monkeypatch.setattr(
         triton_backend, "multiply_into", partial(launches.as_one, "matmul", triton_backend.multiply_into)
     )
+    monkeypatch.setattr(triton_backend, "new_operand", lambda like, *shape: like.new_empty(shape))  # as on a GPU
     hidden, weight, labels = problem(4, 4, vocabulary=256, dtype=torch.bfloat16, ignored=ignored)
     inputs, old, advantages = (hidden, weight.requires_grad_(not frozen), labels), labels * 0 - 8.0, torch.randn(4)
     with launches:

@@ -160,7 +160,7 @@ def test_stored_results_open_whole(path, tmp_path):
 @pytest.mark.slow
 def test_a_stored_sweep_is_drawn(tmp_path):
     assert main(["bench", "--show", str(STORED / "bench_tokens_1.json"), "--plot", str(tmp_path / "lines.svg")]) == 0
-    assert "H=256" in (tmp_path / "lines.svg").read_text()
+    assert "hidden size 256" in (tmp_path / "lines.svg").read_text()
 
 
 @pytest.mark.parametrize(
