@@ -54,7 +54,8 @@ def on_embeddings(module: nn.Module, width: int, in_rows: Callable[..., Tensor] 
         return output
 
     silenced = [(module, _ALPHA, 0.0)] if alpha else []
-    return [(module, "__call__", embed), *watched, *silenced] if watched or alpha else []
+    # TRL adds a hook here at every step. Outside the compiled graphs, that compiles nothing again.
+    return [(module, "__call__", embed), *watched, *silenced] if module._forward_hooks or watched else []
 
 
 def _is_user_s(hook: Any) -> bool:
