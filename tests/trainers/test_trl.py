@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 
+import datasets
 import peft
 import pytest
 import torch
@@ -12,7 +13,7 @@ import trl
 
 import fastpref
 from tests.support.models import COMMON, tiny
-from tests.support.trainers import FUSED_HEAD, assert_same_logs, build, logs_of
+from tests.support.trainers import FUSED_HEAD, ROWS, assert_same_logs, build, logs_of
 
 pytestmark = pytest.mark.slow
 BALANCED = {"router_aux_loss_coef": 0.1}  # for the model too: on Transformers 4 the stock SFT loss reads only that one
@@ -277,7 +278,7 @@ def test_virtual_tokens(tmp_path, kind):
     [
         ("SFT", {"packing": True, "max_length": 48, "per_device_train_batch_size": 1}, "TRL's own packing"),
         ("DPO", {"lora": {"alora_invocation_tokens": [85, 99]}, "gradient_checkpointing": False}, "activated LoRA"),
-        ("Reward", {"family": "bert"}, "does not score the last token"),
+        ("Reward", {"family": "bert", "rows": datasets.Dataset.from_list(ROWS)}, "does not score the last token"),
     ],
 )
 def test_what_cannot_be_packed_is_refused_or_said_at_once(tmp_path, kind, settings, reason):
