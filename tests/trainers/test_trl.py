@@ -4,7 +4,6 @@ import copy
 import pickle
 import sys
 
-import datasets
 import peft
 import pytest
 import torch
@@ -12,8 +11,9 @@ import transformers
 import trl
 
 import fastpref
+from fastpref.hf._compat import IS_VERSION_4
 from tests.support.models import COMMON, tiny
-from tests.support.trainers import FUSED_HEAD, ROWS, assert_same_logs, build, logs_of
+from tests.support.trainers import FUSED_HEAD, assert_same_logs, build, logs_of
 
 pytestmark = pytest.mark.slow
 BALANCED = {"router_aux_loss_coef": 0.1}  # for the model too: on Transformers 4 the stock SFT loss reads only that one
@@ -278,7 +278,7 @@ def test_virtual_tokens(tmp_path, kind):
     [
         ("SFT", {"packing": True, "max_length": 48, "per_device_train_batch_size": 1}, "TRL's own packing"),
         ("DPO", {"lora": {"alora_invocation_tokens": [85, 99]}, "gradient_checkpointing": False}, "activated LoRA"),
-        ("Reward", {"family": "bert", "rows": datasets.Dataset.from_list(ROWS)}, "does not score the last token"),
+        ("Reward", {"family": "bert"}, "does not score the last token"),
     ],
 )
 def test_what_cannot_be_packed_is_refused_or_said_at_once(tmp_path, kind, settings, reason):
@@ -287,7 +287,8 @@ def test_what_cannot_be_packed_is_refused_or_said_at_once(tmp_path, kind, settin
         fastpref.trl.patch(trainer, pack=True)
     with pytest.warns(UserWarning, match=reason):
         fastpref.trl.patch(trainer, pack="auto")
-    assert trainer.train().training_loss > 0
+    if not (IS_VERSION_4 and kind == "Reward"):  # there the stock trainer gives BERT keywords that it does not take
+        assert trainer.train().training_loss > 0
 
 
 def test_auto_packs_and_eval_packing_needs_something_to_evaluate(tmp_path):
