@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -19,9 +20,26 @@ with contextlib.suppress(ImportError):  # bench/gpu.sh runs the GPU tests with p
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # it would walk the libraries again and again as they are imported
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_runtest_setup(item):
+    # Trainers call `gc.collect()`, which takes half a second over all the libraries. Leave it only the test's objects.
+    gc.collect()
+    gc.freeze()
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks
 
 
 @pytest.fixture(autouse=True)
