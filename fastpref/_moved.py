@@ -12,7 +12,8 @@ _MOVED = {
     "fastpref.hf._batch": {"PackedBatch": "fastpref.hf.PackedBatch", "Layout": "fastpref._moved.Unread"},
     "fastpref.hf._collate": {"TokenBudgetSampler": "fastpref.hf.TokenBudgetSampler"},
     "fastpref.hf._fused": {"ModelStats": "fastpref.hf.ModelStats"},
-    "fastpref.hf._passages": {"PassageScorer": "fastpref.hf._rlpr.spans.SpanScorer"},
+    "fastpref.hf._passages": {"PassageScorer": "fastpref._moved.Fields"},
+    "fastpref.hf._rlpr.spans": {"SpanScorer": "fastpref._moved.Fields"},
     "fastpref.hf._reward.head": {"ScalarHead": "fastpref.hf.RewardModel._Head"},
     "fastpref.hf._reward_model": {"RewardModel": "fastpref.hf.RewardModel"},
     "fastpref.hf._rlpr_scorer": {"RLPRScorer": "fastpref.hf.RLPRScorer", "RLPRScores": "fastpref.hf.RLPRScores"},
@@ -20,7 +21,8 @@ _MOVED = {
     "fastpref.hf._packing.batch": {"PackedBatch": "fastpref.hf.PackedBatch"},
     "fastpref.hf._packing.collate": {name: f"fastpref.hf.{name}" for name in ("TokenBudgetSampler", "collate_pairs")},
     "fastpref.hf._padded.loss": {"ModelLossOutput": "fastpref.hf.ModelLossOutput"},
-    "fastpref.hf._subject": {"Subject": "fastpref.hf._model.handle.ModelHandle"},
+    "fastpref.trl._rlpr": {"RLPRReward": "fastpref.trl.RLPRReward"},
+    "fastpref.hf._subject": {"Subject": "fastpref._moved.Fields"},
 }
 
 
@@ -29,6 +31,13 @@ class Unread:
 
     def __new__(cls, *fields: object) -> "Unread":
         return super().__new__(cls)
+
+
+class Fields(tuple[object, ...]):
+    """Stands for a named tuple whose fields are now read by position."""
+
+    def __new__(cls, *fields: object) -> "Fields":
+        return super().__new__(cls, fields)
 
 
 class _FormerModule(ModuleType):

@@ -7,9 +7,9 @@ from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import head_of
 from fastpref.hf._reward.model import RewardModel, as_reward_model, stored_tokenizer
 from fastpref.hf._rlpr.scorer import RLPRScorer, score_through
-from fastpref.hf._rlpr.spans import in_batches
 from fastpref.hf._scoring.batch import PackedBatch
 from fastpref.hf._scoring.heads import Call, HeadOutputs, backbone_states, padded_call, score, score_padded
+from fastpref.hf._scoring.inference import score_each
 from fastpref.hf._scoring.plan import TALLY
 from fastpref.hf._scoring.request import Pack
 from fastpref.hf._scoring.run import Targets, run
@@ -37,11 +37,11 @@ __all__ = [
     "findings_for",
     "head_of",
     "identity_of",
-    "in_batches",
     "padded_call",
     "parameters_sha256",
     "run",
     "score",
+    "score_each",
     "score_padded",
     "score_through",
     "scored",

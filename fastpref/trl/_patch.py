@@ -14,9 +14,9 @@ from fastpref._trainers.seams import around
 from fastpref.hf._adapter import CARRY_MIB, TALLY, ModelHandle, Pack, findings_for, head_of, transform_of
 from fastpref.trl._fused_head import fuse_head, handle_of, pack_classifier, pools_last_token
 from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
-from fastpref.trl._model_reward import adopt_reward_models
 from fastpref.trl._own_losses import own_loss_obstacles, replace_loss, teachers_of
 from fastpref.trl._references import Reference, reference_obstacles, use_precomputed
+from fastpref.trl._rewards import adopt_reward_models
 from fastpref.trl._settings import (
     OWN_LOSS_KINDS,
     SAMPLING_KINDS,

@@ -2,22 +2,28 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastpref._common.checks import check_choice, check_integer, check_number
+from fastpref._common.dtensor import is_distributed
 from fastpref._losses import rlpr_rewards as rewards
 from fastpref._losses.options import ProbabilityAggregation
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._rlpr.initial import InitialWeights
-from fastpref.hf._rlpr.spans import SpanScorer
-from fastpref.hf._rlpr.text import MODES, Mode, Prompt, TokenizedPrompt, Turn, without_reasoning
+from fastpref.hf._model.ranks import gathers_weights
+from fastpref.hf._rlpr.text import MODES, Mode, Prompt, TokenizedPrompt
+from fastpref.hf._scoring.batch import PackedBatch
+from fastpref.hf._scoring.functions import group_logprobs
+from fastpref.hf._scoring.inference import score_each, unwrapped
 
 _FORMAT_VERSION = 1
+_SPANS_FIELDS = "_model", "tokenizer", "_temperature", "_aggregation", "_max_length", "_batch_tokens", "_synchronize"
+_Case = tuple[TokenizedPrompt, str | None, str]  # a prompt, the text between if it can be scored, and the reference
 
 
 class RLPRScores(NamedTuple):
@@ -62,6 +68,10 @@ class RLPRScorer:
         tensor([[ True, False]])
     """
 
+    _initial_model: nn.Module | None = None
+    _checksum: str | None = None  # of the initial trainable weights
+    _copies: dict[Tensor, Tensor] | None = None  # their values: None before they are seen, and empty if they are gone
+
     def __init__(
         self,
         model: nn.Module,
@@ -81,31 +91,27 @@ class RLPRScorer:
         check_choice("aggregation", aggregation, rewards.PROBABILITY_AGGREGATIONS)
         check_integer("batch_tokens", batch_tokens, least=1)
         rewards.check_format_weight(format_weight)
-        handle = _unwrapped(model)
+        context = ModelHandle.of(model).context
         if max_length is not None:
             check_integer("max_length", max_length, least=1)
-            check_number("max_length", max_length, most=handle.context or math.inf, mend="That is the model's context.")
+            check_number("max_length", max_length, most=context or math.inf, mend="That is the model's context.")
         if not getattr(tokenizer, "is_fast", False):
             raise ValueError("RLPRScorer needs a fast tokenizer, which gives each token's character offsets.")
-        limits = max_length or handle.context, batch_tokens
-        self._spans = SpanScorer(handle, tokenizer, 1.0, aggregation, *limits, synchronize)
+        self._model, self._initial_model, self.tokenizer = unwrapped(model), initial_model, tokenizer
         self._mode, self._format_weight, self._template_kwargs = mode, format_weight, dict(chat_template_kwargs or {})
+        self._max_length, self._batch_tokens, self._synchronize = max_length or context, batch_tokens, synchronize
+        self._aggregation, self._temperature, self._temperature_is_set = aggregation, 1.0, False
         self._baselines: dict[str, float] = {}
-        self._initial, self._initial_model, self._temperature_is_set = InitialWeights(), initial_model, False
         if temperature is not None:
             self.match_temperature(temperature)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """With none of our private classes."""
-        spans = self._spans.handle.probe, *self._spans[1:]
-        return vars(self) | {"_spans": spans, "_initial": (self._initial.checksum, self._initial.copies)}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        model, *settings = state.pop("_passages", None) or state["_spans"]
-        model = model[2] if isinstance(model, tuple) else model  # earlier releases stored a handle, and less else
-        vars(self).update({"_template_kwargs": {}, "_temperature_is_set": True, "_initial_model": None} | state)
-        self._initial = InitialWeights(*state.get("_initial", ()))
-        self._spans = SpanScorer(_unwrapped(model), *settings)
+        """Earlier pickles hold some attributes in tuples, and may lack others."""
+        if fields := state.pop("_passages", None) or state.pop("_spans", None):
+            state |= zip(_SPANS_FIELDS, fields, strict=True)
+            state["_model"] = fields[0][2] if isinstance(fields[0], tuple) else fields[0]
+            state["_checksum"], state["_copies"] = state.pop("_initial", (None, None))
+        vars(self).update({"_template_kwargs": {}, "_temperature_is_set": True} | state)
 
     def score(
         self, prompts: Sequence[Prompt], responses: Sequence[Sequence[str]], references: Sequence[str]
@@ -119,12 +125,14 @@ class RLPRScorer:
         """
         tokenized = self._tokenize(prompts, references)
         _check_responses(responses, len(prompts))
-        spans, formats, shape = [], [], (len(prompts), len(responses[0]))
+        cases, formats, shape = list[_Case](), [], (len(prompts), len(responses[0]))
         for prompt, group, reference in zip(tokenized, responses, references, strict=True):
-            turns = [Turn.of(prompt.ending, response) for response in group]
-            spans += [(prompt, turn.with_reference(reference, self._mode, self._eos)) for turn in turns]
-            formats.append([turn.has_format(self._mode) for turn in turns])
-        format_ok, scorable = torch.tensor(formats), torch.tensor([span is not None for _, span in spans]).view(shape)
+            for response in group:
+                reasoning, is_ok = prompt.read(response, self._mode)
+                cases.append((prompt, reasoning, reference))
+                formats.append(is_ok)
+        format_ok = torch.tensor(formats).view(shape)
+        scorable = torch.tensor([reasoning is not None for _, reasoning, _ in cases]).view(shape)
         if not scorable.any():
             warnings.warn(
                 f"No response in this batch can be scored, so every probability is 0. Mode {self._mode!r} needs "
@@ -133,7 +141,7 @@ class RLPRScorer:
                 stacklevel=2,
             )
         baseline = self._find_baselines(tokenized, references)
-        probability, too_long = (values.view(shape) for values in self._spans.probabilities(spans))
+        probability, too_long = (x.view(shape) for x in self._probabilities(self._model, cases, " </answer>"))
         repetitive = torch.tensor([[rewards.is_repetitive(response) for response in group] for group in responses])
         total = rewards.rlpr_reward(
             probability, baseline[:, None], format_ok=format_ok, format_weight=self._format_weight
@@ -162,17 +170,17 @@ class RLPRScorer:
     def match_temperature(self, temperature: float) -> None:
         """Take the sampler's temperature. It is an error if the scorer was given another, or has baselines at one."""
         check_number("temperature", temperature, above=0)
-        if temperature != self._spans.temperature and (self._temperature_is_set or self._baselines):
+        if temperature != self._temperature and (self._temperature_is_set or self._baselines):
             raise ValueError(
-                f"This scorer or its baselines have temperature={self._spans.temperature}, but the responses were "
+                f"This scorer or its baselines have temperature={self._temperature}, but the responses were "
                 f"sampled at {temperature}. Build it with temperature={temperature}."
             )
-        self._spans, self._temperature_is_set = self._spans._replace(temperature=temperature), True
+        self._temperature, self._temperature_is_set = temperature, True
 
     def state_dict(self) -> dict[str, Any]:
         """The cached baselines, fit for JSON. A resumed run needs them, as it no longer has the initial weights."""
-        settings = {"temperature": self._spans.temperature, "aggregation": self._spans.aggregation}
-        found = {"baselines": dict(self._baselines), "checksum": self._initial.checksum}
+        settings = {"temperature": self._temperature, "aggregation": self._aggregation}
+        found = {"baselines": dict(self._baselines), "checksum": self._checksum}
         return {"format_version": _FORMAT_VERSION, **settings, **found}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -185,33 +193,78 @@ class RLPRScorer:
         for value in baselines.values():
             check_number("Each saved baseline", value, least=0, most=1)
         self.match_temperature(state["temperature"])
-        self._baselines, self._initial.checksum = baselines, self._initial.checksum or state.get("checksum")
+        self._baselines, self._checksum = baselines, self._checksum or state.get("checksum")
 
-    @property
-    def tokenizer(self) -> Any:
-        return self._spans.tokenizer
+    def _probabilities(self, model: nn.Module, cases: list[_Case], tag: str, **how: Any) -> tuple[Tensor, Tensor]:
+        """Each reference's probability, and whether its sequence was too long. One that is not scored gets 0."""
 
-    @property
-    def _eos(self) -> str:
-        return self.tokenizer.eos_token or ""
+        def score(model: nn.Module, batch: PackedBatch) -> Tensor:
+            logprobs = group_logprobs(model, batch, temperature=self._temperature).float().cpu()
+            return rewards.probability_reward(logprobs, batch.mask, aggregation=self._aggregation)
+
+        probability, too_long = torch.zeros(len(cases), dtype=torch.float32), torch.zeros(len(cases), dtype=torch.bool)
+        rows, ending = {}, tag + (self.tokenizer.eos_token or "")
+        for place, (prompt, before, reference) in enumerate(cases):
+            if before is None or not reference:
+                continue
+            tokens, inside = prompt.followed_by(self.tokenizer, before, reference, ending)
+            if self._max_length is not None and len(tokens) > self._max_length:
+                too_long[place] = True
+            elif inside:
+                rows[place] = tokens[: inside[0]], tokens[inside[0] : inside[-1] + 1]  # later tokens change nothing
+        if count := int(too_long.sum()):
+            warnings.warn(
+                f"{count} of the sequences exceed max_length={self._max_length}, and get probability 0.", stacklevel=3
+            )
+        found = score_each(model, [*rows.values()], score, self._batch_tokens, synchronize=self._synchronize, **how)
+        probability[list(rows)] = found.float()
+        return probability, too_long
 
     def _find_baselines(self, prompts: list[TokenizedPrompt], references: Sequence[str]) -> Tensor:
-        keys, new = [], {}
-        for prompt, reference in zip(prompts, references, strict=True):
-            keys.append(key := prompt.key(reference))
-            if key not in self._baselines:
-                new[key] = prompt, without_reasoning(reference, self._eos)
-        model, spans = self._spans.handle.root or self._spans.handle.core, list(new.values())
+        cases: list[_Case] = [(prompt, " ", reference) for prompt, reference in zip(prompts, references, strict=True)]
+        keys = [prompt.key(reference) for prompt, _, reference in cases]
+        new = {key: case for key, case in zip(keys, cases, strict=True) if key not in self._baselines}
         if self._initial_model is None:
-            values, too_long = self._spans.probabilities(spans, partial(self._initial.restored, model))
+            values, too_long = self._probabilities(self._model, [*new.values()], " ", around=self._initial_weights)
         else:
-            values, too_long = self._spans._replace(handle=_unwrapped(self._initial_model)).probabilities(spans)
+            values, too_long = self._probabilities(self._initial_model, [*new.values()], " ")
         found = dict(zip(new, values.tolist(), strict=True))
-        is_sound = (values.isfinite() & ~too_long).tolist()
-        self._baselines.update(item for item, sound in zip(found.items(), is_sound, strict=True) if sound)
-        if self._initial_model is None:
-            self._initial.note(model, is_sound=bool(self._baselines))
+        self._baselines.update(compress(found.items(), (values.isfinite() & ~too_long).tolist()))
+        # Weights that have given no baseline may yet be mended. But shards must all act alike.
+        if self._initial_model is None and (self._baselines or gathers_weights(self._model)):
+            self._keep_initial_weights()
         return torch.tensor([found[key] if key in found else self._baselines[key] for key in keys], dtype=torch.float32)
+
+    def _keep_initial_weights(self) -> None:
+        """Before each update. A weight that is seen for the first time, such as a new adapter's, is an initial one."""
+        are_initial = bool(self._copies)
+        if self._copies is None:
+            present, self._copies = _checksum(self._model), {}
+            self._checksum = self._checksum or present
+            are_initial = present == self._checksum  # they are not in a resumed run
+        if gathers_weights(self._model):
+            self._copies = {}
+        elif are_initial:
+            new = (weight for weight in _trainable(self._model) if weight not in self._copies)
+            self._copies |= {weight: weight.detach().to("cpu", copy=True) for weight in new}
+
+    @contextmanager
+    def _initial_weights(self) -> Iterator[None]:
+        copies = {} if self._checksum in (None, _checksum(self._model)) else self._copies or None
+        if copies is None:
+            raise ValueError(
+                "A prompt has no baseline yet, and the initial weights that it must come from are gone: the model is "
+                "sharded, or the run was resumed. Before training or resuming, call scorer.baselines on all prompts, "
+                "or reward.precompute_baselines(trainer) in TRL. Or give the scorer initial_model=."
+            )
+        trained = {weight: weight.data for weight in copies}
+        try:
+            for weight, initial in copies.items():
+                weight.data = initial.to(weight.device, weight.dtype)
+            yield
+        finally:
+            for weight, data in trained.items():
+                weight.data = data
 
     def _tokenize(self, prompts: Sequence[Prompt], references: Sequence[str]) -> list[TokenizedPrompt]:
         if isinstance(prompts, str) or isinstance(references, str) or not 0 < len(prompts) == len(references):
@@ -226,13 +279,22 @@ class RLPRScorer:
 
 def score_through(scorer: RLPRScorer, wrapper: nn.Module) -> None:
     """If a trainer has put the scorer's model into `wrapper`, call that: its hooks may be what gathers the weights."""
-    if any(module is scorer._spans.handle.core for module in wrapper.modules()):
-        scorer._spans = scorer._spans._replace(handle=_unwrapped(wrapper))
+    if ModelHandle.of(scorer._model).core in wrapper.modules():
+        scorer._model = unwrapped(wrapper)
 
 
-def _unwrapped(model: nn.Module) -> ModelHandle:
-    handle = ModelHandle.of(model)
-    return handle._replace(forward=handle.probe)  # a call through DDP would wait for the other ranks
+def _trainable(model: nn.Module) -> list[Any]:
+    return [weight for weight in model.parameters() if weight.requires_grad and not weight.is_meta]
+
+
+def _checksum(model: nn.Module) -> str:
+    """Of this rank's part of the trainable weights. Their bits are added as integers, alike on every device."""
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # FSDP2 keeps some weights gathered after a pass
+            module.reshard()  # type: ignore[operator]
+    parts = (x.to_local() if is_distributed(x) else getattr(x, "ds_tensor", x) for x in _trainable(model))
+    sums = [chunk.sum() for x in parts for chunk in x.detach().flatten().view(torch.int16).split(2**24)]
+    return f"{sum(map(int, sums)) % 2**64:x}"
 
 
 def _check_responses(responses: Sequence[Sequence[str]], prompts: int) -> None:

@@ -26,14 +26,6 @@ _ENDING = 200  # characters of a prompt: more than enough for its last tags, and
 _TRAILING_TAGS = re.compile(r"(<think>\s*)?(</think>\s*)?(<answer>\s*)?\Z")
 
 
-class AnswerSpan(NamedTuple):
-    """Text that follows a prompt, and where in it the reference answer is, in characters."""
-
-    text: str
-    start: int
-    stop: int
-
-
 def rlpr_prompt(question: str, *, mode: Mode = "R1") -> list[dict[str, str]]:
     """A chat that asks a question, and asks for the tags that `RLPRScorer` looks for.
 
@@ -56,40 +48,6 @@ def rlpr_prompt(question: str, *, mode: Mode = "R1") -> list[dict[str, str]]:
     return [{"role": "user", "content": f"{_INSTRUCTIONS[mode]}\n\n{question}"}]
 
 
-class Turn(NamedTuple):
-    """The assistant's turn: any tags that the prompt ends with, and then the response."""
-
-    text: str
-    prefilled: int  # how many of its characters are the prompt's
-
-    @classmethod
-    def of(cls, prompt_ending: str, response: str) -> "Turn":
-        tags = _TRAILING_TAGS.search(prompt_ending)
-        assert tags is not None  # every part is optional
-        opens, closes, answers = (tag or "" for tag in tags.groups())
-        # Templates turn thinking off with an empty block, or its closing tag alone. A model may think all the same.
-        if closes:
-            opens, closes = ("", "") if "<think>" in response else (opens or "<think>", closes)
-        prefill = opens + closes + answers
-        return cls(prefill + response, len(prefill))
-
-    def has_format(self, mode: Mode) -> bool:
-        """Each tag once and in order. In R1, nothing comes before `<think>`."""
-        return self._once_in_order(MODES[mode]) and (mode != "R1" or self.text.startswith("<think>"))
-
-    def with_reference(self, reference: str, mode: Mode, eos: str) -> AnswerSpan | None:
-        """The response with the reference in place of its answer, or None. Its own closing tag is not needed."""
-        if not self._once_in_order(MODES[mode][:-1]):
-            return None
-        reasoning, tag, answer = self.text.partition("<answer>")
-        space = re.split(r"\S", answer, maxsplit=1)[0] or " "
-        return _span((reasoning + tag + space)[self.prefilled :], reference, f" </answer>{eos}")
-
-    def _once_in_order(self, tags: tuple[str, ...]) -> bool:
-        places = [self.text.find(tag) for tag in tags]
-        return all(self.text.count(tag) == 1 for tag in tags) and places == sorted(places)
-
-
 class TokenizedPrompt(NamedTuple):
     ids: list[int]
     text: str
@@ -98,7 +56,8 @@ class TokenizedPrompt(NamedTuple):
     @classmethod
     def of(cls, tokenizer: Any, prompt: Prompt, template_kwargs: Mapping[str, Any]) -> "TokenizedPrompt":
         if isinstance(prompt, str):
-            return cls(_encode_text(tokenizer, prompt), prompt)
+            has_bos = tokenizer.bos_token and prompt.startswith(tokenizer.bos_token)  # a chat template wrote it
+            return cls(_encode(tokenizer, prompt, add_special_tokens=not has_bos), prompt)
         items: Any = prompt.tolist() if isinstance(prompt, Tensor | np.ndarray) else prompt
         if all(isinstance(item, numbers.Integral) for item in items):
             ids = [int(item) for item in items]
@@ -115,45 +74,48 @@ class TokenizedPrompt(NamedTuple):
         text = tokenizer.apply_chat_template(list(items), add_generation_prompt=True, tokenize=False, **template_kwargs)
         return cls(_encode(tokenizer, text), text)
 
-    @property
-    def ending(self) -> str:
-        return self.text[-_ENDING:]
-
     def key(self, reference: str) -> str:
         """Under which a saved state holds this prompt's baseline."""
         prompt = self.text if self.text_gives_ids else self.ids
         return hashlib.sha256(json.dumps([prompt, reference]).encode()).hexdigest()
 
-    def followed_by(self, tokenizer: Any, span: AnswerSpan) -> tuple[list[int], list[int]]:
-        """The prompt's tokens and then the text's, and the indices of those that overlap the reference.
+    def read(self, response: str, mode: Mode) -> tuple[str | None, bool]:
+        """The part of a response that comes before its answer, if it can be scored, and whether its format is right.
+
+        Tags that the prompt ends with count as the response's. Scoring needs no `</answer>`.
+        """
+        opens, closes, answers = _TRAILING_TAGS.findall(self.text[-_ENDING:])[0]
+        # Templates turn thinking off with an empty block, or its closing tag alone. A model may think all the same.
+        if closes:
+            opens, closes = ("", "") if "<think>" in response else (opens or "<think>", closes)
+        turn = (prefill := opens + closes + answers) + response
+        if not _once_in_order(turn, MODES[mode][:-1]):
+            return None, False
+        format_ok = _once_in_order(turn, MODES[mode]) and (mode != "R1" or turn.startswith("<think>"))
+        reasoning, tag, answer = turn.partition("<answer>")
+        space = re.split(r"\S", answer, maxsplit=1)[0] or " "
+        return (reasoning + tag + space).removeprefix(prefill), format_ok
+
+    def followed_by(self, tokenizer: Any, before: str, reference: str, after: str) -> tuple[list[int], list[int]]:
+        """The prompt's tokens and then the three texts', and the indices of those that overlap the reference.
 
         Tokenized alone, text may gain a leading space. Tokenized after the prompt, it may merge with the prompt's last
         token. So it is tokenized after the first context that it does not merge with.
         """
-        for context in (self.ending, "\n", ""):
-            before = _encode(tokenizer, context)
-            found = tokenizer(context + span.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            if found["input_ids"][: len(before)] == before:
+        for context in (self.text[-_ENDING:], "\n", ""):
+            skipped, text = _encode(tokenizer, context), context + before + reference + after
+            found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            if found["input_ids"][: len(skipped)] == skipped:
                 break
-        start, stop = span.start + len(context), span.stop + len(context)
-        offsets = enumerate(found["offset_mapping"][len(before) :], len(self.ids))
-        inside = [index for index, (first, last) in offsets if first < stop and last > start]
-        return self.ids + found["input_ids"][len(before) :], inside
+        start, offsets = len(context + before), enumerate(found["offset_mapping"][len(skipped) :], len(self.ids))
+        inside = [index for index, (first, last) in offsets if first < start + len(reference) and last > start]
+        return self.ids + found["input_ids"][len(skipped) :], inside
 
 
-def without_reasoning(reference: str, eos: str) -> AnswerSpan:
-    """The baseline's text, which has no tags."""
-    return _span(" ", reference, f" {eos}")
+def _once_in_order(text: str, tags: tuple[str, ...]) -> bool:
+    places = [text.find(tag) for tag in tags]
+    return all(text.count(tag) == 1 for tag in tags) and places == sorted(places)
 
 
-def _span(before: str, reference: str, after: str) -> AnswerSpan:
-    return AnswerSpan(before + reference + after, len(before), len(before) + len(reference))
-
-
-def _encode(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool = False) -> list[int]:
     return list(tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
-
-
-def _encode_text(tokenizer: Any, text: str) -> list[int]:
-    """With the tokenizer's special tokens, unless a chat template has already written BOS into the text."""
-    return _encode(tokenizer, text, not (tokenizer.bos_token and text.startswith(tokenizer.bos_token)))

@@ -1,17 +1,93 @@
-"""RLPR's reward, as a reward function of TRL's trainers."""
+"""Reward functions for TRL's trainers: a reward model's, and RLPR's."""
 
 import math
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from itertools import groupby, islice
 from typing import Any
 
 from accelerate.utils import gather_object
+from torch import nn
 from transformers import Trainer
+from trl.models.utils import prepare_deepspeed
 
-from fastpref.hf._adapter import RLPRScorer, score_through
+from fastpref._common.checks import check_integer
+from fastpref.hf._adapter import (
+    ModelHandle,
+    RewardModel,
+    RLPRScorer,
+    as_reward_model,
+    score_each,
+    score_through,
+    stored_tokenizer,
+    tokenize_pairs,
+)
 
+Content = str | list[dict[str, Any]]
 _LOGGED = ("probability", "scorable", "format_ok", "too_long")
 _BASELINES_AT_ONCE = 1024
+
+
+class ModelReward:
+    """A reward function for `GRPOTrainer` or `RLOOTrainer`, which scores on the prefix tree: a prompt is fed once.
+
+    A prompt and its completion get the tokens that a `RewardModel` is trained on, those of `hf.tokenize_pairs`: for
+    text, the two joined and one final EOS; for chats, the template, with a row's `tools` and `chat_template_kwargs`.
+
+    Args:
+        reward_model: an `hf.RewardModel`, with or without wrappers. It stays on its device, and runs as in evaluation
+            mode. If it is sharded, every rank must call this function together, as the trainers do.
+        tokenizer: the reward model's, which need not be the policy's.
+        batch_tokens: the most positions in one forward pass, unless a single sequence has more.
+        name: under which TRL logs the rewards.
+
+    Example:
+        >>> from fastpref._tools.tiny import byte_tokenizer, random_llama
+        >>> from fastpref.hf import RewardModel
+        >>> reward = ModelReward(RewardModel(random_llama()), byte_tokenizer())
+        >>> len(reward(["Ice is"] * 2, [" cold.", " warm."]))
+        2
+    """
+
+    def __init__(
+        self, reward_model: nn.Module, tokenizer: Any, *, batch_tokens: int = 8192, name: str = "reward_model"
+    ) -> None:
+        parts = reward_model.modules() if isinstance(reward_model, nn.Module) else ()
+        if not any(isinstance(part, RewardModel) for part in parts):
+            raise TypeError(
+                f"reward_model must be an hf.RewardModel, got {type(reward_model).__name__}. Open a folder with "
+                "hf.RewardModel.from_pretrained, or wrap a classifier in hf.RewardModel."
+            )
+        if not hasattr(tokenizer, "apply_chat_template"):
+            raise TypeError(f"tokenizer must be a Transformers tokenizer, got {type(tokenizer).__name__}.")
+        check_integer("batch_tokens", batch_tokens, least=1)
+        self._model, self._tokenizer, self._batch_tokens, self.__name__ = reward_model, tokenizer, batch_tokens, name
+
+    def __call__(self, prompts: Sequence[Content], completions: Sequence[Content], **columns: Any) -> list[float]:
+        """The reward of each completion after its prompt. A sequence beyond the model's context is an error."""
+        if isinstance(prompts, str) or isinstance(completions, str) or len(prompts) != len(completions):
+            raise ValueError("prompts and completions must be lists of one length. Repeat a prompt for each rollout.")
+        names = [name for name in ("tools", "chat_template_kwargs") if name in columns]
+        rows = [
+            {"prompt": prompt, "chosen": text, "rejected": text} | {name: columns[name][index] for name in names}
+            for index, (prompt, text) in enumerate(zip(prompts, completions, strict=True))
+        ]
+        ids = [(pair["prompt_ids"] + pair["chosen_ids"], list[int]()) for pair in tokenize_pairs(self._tokenizer, rows)]
+        # A model that is loaded once ZeRO-3 is configured comes sharded, with nothing yet that would gather it.
+        table, trainer = ModelHandle.of(self._model).embeddings, _trainer_of(columns.get("log_metric"))
+        if trainer is not None and hasattr(table.weight, "ds_id") and not hasattr(table, "post_bwd_fn"):
+            self._model = prepare_deepspeed(self._model, trainer.accelerator)
+        return score_each(self._model, ids, lambda model, batch: model(batch), self._batch_tokens).tolist()
+
+
+def adopt_reward_models(trainer: Any) -> None:
+    """Put a `ModelReward` in place of each of our models among the reward functions. TRL would misread them."""
+    functions = getattr(trainer, "reward_funcs", [])
+    for index, function in enumerate(functions):
+        if isinstance(function, nn.Module) and (model := as_reward_model(function)) is not None:
+            given = trainer.reward_processing_classes[index]
+            if (tokenizer := stored_tokenizer(model) if given is None else given) is None:
+                raise ValueError("A reward model needs its tokenizer. Pass fastpref.trl.ModelReward(model, tokenizer).")
+            functions[index] = ModelReward(model, tokenizer)
 
 
 class RLPRReward:
@@ -46,10 +122,7 @@ class RLPRReward:
         log_metric: Callable[[str, float], None] | None = None,
         **columns: Any,
     ) -> list[float]:
-        references = self._references(columns)
-        # TRL does not pass itself to a reward function, but `log_metric` is one of its methods.
-        owner = getattr(log_metric, "__self__", None)
-        trainer = owner if isinstance(owner, Trainer) else None
+        references, trainer = self._references(columns), _trainer_of(log_metric)
         prompts = columns.get("prompt_token_ids", prompts)
         # A prompt's rollouts are adjacent, but a rank may hold only some of them.
         size = math.gcd(*(len(list(run)) for _, run in groupby(zip(prompts, references, strict=True))))
@@ -79,9 +152,6 @@ class RLPRReward:
         """Find the baselines of the trainer's data sets now. The first call of this function does so by itself.
 
         Call it before resuming a run whose checkpoint lacks some, as that of a stream does. Every process must.
-
-        Args:
-            trainer: the one that this function rewards for.
         """
         self._restore(trainer)
         rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
@@ -144,3 +214,9 @@ class RLPRReward:
     def _key(self, trainer: Any) -> str:
         peers = [function for function in trainer.reward_funcs if isinstance(function, RLPRReward)]
         return f"fastpref.RLPRReward.{self._column}.{peers.index(self) if self in peers else 0}"
+
+
+def _trainer_of(log_metric: object) -> Any:
+    """TRL does not pass itself to a reward function, but `log_metric` is one of its methods."""
+    owner = getattr(log_metric, "__self__", None)
+    return owner if isinstance(owner, Trainer) else None
