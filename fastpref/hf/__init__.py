@@ -8,24 +8,23 @@ from fastpref.hf._reward.model import RewardModel
 from fastpref.hf._rlpr.scorer import RLPRScorer, RLPRScores
 from fastpref.hf._rlpr.text import rlpr_prompt
 from fastpref.hf._scoring.batch import PackedBatch, pack_groups, pack_pairs
-from fastpref.hf._scoring.distributions import (
+from fastpref.hf._scoring.batching import MicroBatch, MicroBatches, TokenBudgetSampler, collate_pairs
+from fastpref.hf._scoring.functions import (
+    ModelDivergence,
+    ModelDivergenceLossOutput,
+    ModelLossOutput,
+    group_logprobs,
+    group_stats,
     model_divergence,
     model_divergence_loss,
     model_gather_logprobs,
-    model_topk_logprobs,
-)
-from fastpref.hf._scoring.functions import (
-    group_logprobs,
-    group_stats,
     model_logprobs,
     model_loss,
     model_stats,
+    model_topk_logprobs,
     pair_logprobs,
 )
-from fastpref.hf._scoring.heads import ModelLossOutput, ModelStats
-from fastpref.hf._scoring.loader import TokenBudgetSampler, collate_pairs
-from fastpref.hf._scoring.micro_batches import MicroBatch, MicroBatches
-from fastpref.hf._scoring.two_models import ModelDivergence, ModelDivergenceLossOutput
+from fastpref.hf._scoring.run import ModelStats
 
 __all__ = [
     "MicroBatch",

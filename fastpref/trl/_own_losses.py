@@ -14,7 +14,7 @@ from fastpref._api.scores import logprobs_of, mean_logits_of, only
 from fastpref._autograd.inputs import Inputs
 from fastpref._common.types import DivergenceKind, TokenDivergence
 from fastpref._trainers.seams import around
-from fastpref.hf._adapter import Call, ModelHandle, Targets, Teacher, compare, padded_call, run, score, teacher_of
+from fastpref.hf._adapter import ModelHandle, Request, Targets, Teacher, compare, of_labels, run, score, teacher_of
 from fastpref.trl._settings import kind_of, settings_of, stock_class
 
 _IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "mm_token_type_ids")
@@ -28,16 +28,16 @@ def teachers_of(trainer: Any) -> dict[Any, Any]:
     return getattr(trainer, "teacher_models", None) or {None: trainer.teacher_model}
 
 
-def _call(trainer: Any, model: Any, inputs: dict[str, Any], labels: Tensor, *, shifted: bool = False) -> Call:
+def _request(trainer: Any, model: Any, inputs: dict[str, Any], labels: Tensor, *, shifted: bool = False) -> Request:
     settings = settings_of(trainer)
     keywords = inputs | {"workspace_mib": settings.workspace_mib, "backend": settings.backend}
     how: dict[str, Any] = {"pack": settings.pack and "auto", "share": settings.share, "stock": True, "shifted": shifted}
-    return padded_call(ModelHandle.of(model), keywords, labels, **how)
+    return of_labels(ModelHandle.of(model), keywords, labels, **how)
 
 
 def _teacher(trainer: Any, model: Any, inputs: dict[str, Any], labels: Tensor) -> Teacher:
     model.eval()
-    return teacher_of(_call(trainer, model, inputs, labels))
+    return teacher_of(_request(trainer, model, inputs, labels))
 
 
 def _mean_divergence(trainer: Any, count: Any) -> tuple[DivergenceKind, float, Callable[[TokenDivergence], Tensor]]:
@@ -62,15 +62,13 @@ def _distillation_loss(trainer: Any, replaced: object, model: Any, batch: Any, c
                 inputs = shared | {"input_ids": ids[own], "attention_mask": mask[own]}
                 found = _teacher(trainer, teacher, inputs, labels[own])
                 teachers.append(found if len(rows) == len(ids) else found.of_rows(rows, len(ids)))
-        call = _call(trainer, model, shared | {"input_ids": ids, "attention_mask": mask}, labels)
-        loss, values = compare(
-            call, teachers, *_mean_divergence(trainer, scored.sum().clamp(min=1) if count is None else count)
-        )
-    assert loss is not None
-    results = loss, values.entropy.detach().sum(), scored.sum()
+        request = _request(trainer, model, shared | {"input_ids": ids, "attention_mask": mask}, labels)
+        mean = _mean_divergence(trainer, scored.sum().clamp(min=1) if count is None else count)
+        loss, divergence, _, _, entropy = compare(request, teachers, *mean).values
+    results = loss, entropy.detach().sum(), scored.sum()
     if not hasattr(trainer, "teacher_models"):
         return results
-    by_row = torch.stack([values.divergence.detach().sum(1), scored.sum(1)])
+    by_row = torch.stack([divergence.detach().sum(1), scored.sum(1)])
     return *results, torch.stack([by_row[:, rows].sum(1) for rows in rows_of], 1)
 
 
@@ -87,7 +85,7 @@ def _gkd_loss(
     tokens, labels = {name: inputs[name] for name in ("input_ids", "attention_mask")}, inputs["labels"]
     count = (labels[:, 1:] != -100).sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
     teacher = _teacher(trainer, trainer.teacher_model, tokens, labels)
-    return compare(_call(trainer, model, tokens, labels), [teacher], *_mean_divergence(trainer, count))[0]
+    return compare(_request(trainer, model, tokens, labels), [teacher], *_mean_divergence(trainer, count)).values[0]
 
 
 def _pair_scores(trainer: Any, replaced: object, model: Any, batch: Any) -> tuple[Tensor, ...]:
@@ -103,14 +101,14 @@ def _pair_scores(trainer: Any, replaced: object, model: Any, batch: Any) -> tupl
         {"output_router_logits": True} if trainer.aux_loss_enabled else {}
     )
     # Every position has a mean logit, even the last, but only those that are wanted are scored.
-    call = _call(trainer, model, inputs, torch.where(labels == -100, ids, labels).roll(-1, 1), shifted=True)
+    request = _request(trainer, model, inputs, torch.where(labels == -100, ids, labels).roll(-1, 1), shifted=True)
     wanted = torch.nn.functional.pad(answers | in_nll, (0, 1)).flatten().cpu().numpy()
 
     def head(inputs: Inputs, targets: Targets) -> list[Tensor]:
         keep = np.bincount(targets.owners, wanted[targets.slots], len(targets.firsts)) > 0
         return [logprobs_of(only(inputs, keep)), means := mean_logits_of(inputs), torch.ones_like(means)]
 
-    (logprobs, means, present), aux_loss = run(call.handle, call.request, head, call.options)
+    (logprobs, means, present), aux_loss, _ = run(request, head)
     logprobs, last = logprobs[:, :-1], -1 if is_orpo else None
     logps = logprobs.masked_fill(~answers, 0).sum(1)
     if is_orpo or trainer.loss_type in ("ipo", "simpo"):
@@ -145,8 +143,8 @@ def _online_logprobs(
         inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, width))
     first, labels = max(ids.shape[1] - width - 1, 0), torch.full_like(ids, -100)
     labels[:, first : first + width] = completion_ids
-    call = _call(trainer, model, inputs | {"input_ids": ids, "attention_mask": mask}, labels, shifted=True)
-    return score(call, stats=False).values[0][:, first : first + width]
+    request = _request(trainer, model, inputs | {"input_ids": ids, "attention_mask": mask}, labels, shifted=True)
+    return score(request, stats=False).values[0][:, first : first + width]
 
 
 class _Replacement(NamedTuple):

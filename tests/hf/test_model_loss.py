@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from fastpref import hf
 from fastpref._tools.verify.cases import schedules_run
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._scoring.heads import padded_call, score_padded
+from fastpref.hf._scoring.heads import score_padded
+from fastpref.hf._scoring.request import of_labels
 from fastpref.hf._scoring.run import run
 from tests.support.helpers import assert_gradient, assert_values
 from tests.support.models import V, tiny, with_lora
@@ -72,13 +73,13 @@ def test_packing_any_rows_with_any_padding_and_any_labels(rows, seed):
 def test_packing_feeds_and_scores_each_token_once():
     ids, labels, mask = batch()
     model, scored = tiny(), []
-    call = padded_call(ModelHandle.of(model), {"input_ids": ids, "attention_mask": mask}, labels, pack=True)
+    request = of_labels(ModelHandle.of(model), {"input_ids": ids, "attention_mask": mask}, labels, pack=True)
 
     def head(inputs, targets):
         scored[:] = inputs.labels.tolist()
         return [inputs.hidden]
 
-    assert fed(model, lambda: run(call.handle, call.request, head)) == [(1, 14)]
+    assert fed(model, lambda: run(request, head)) == [(1, 14)]
     assert sorted(scored) == [*range(7, 13), *range(22, 26)]
 
 

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastpref import hf
 from fastpref.hf._compat import IS_VERSION_4
 from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._scoring.batching import batches_within
 from fastpref.hf._scoring.heads import backbone_states, score_sequences
-from fastpref.hf._scoring.plan import batches_within
 from fastpref.hf._tree.known import describe
 from tests.support.helpers import assert_gradient, assert_values
 from tests.support.models import V, snapshot, tiny_llava, with_lora

@@ -17,7 +17,7 @@ from fastpref._tools.score.ranks import Ranks
 from fastpref._tools.score.scorer import Pair, Scorer, Source
 from fastpref.hf._data.problems import refuse_rows
 from fastpref.hf._data.rows import Row, read_table
-from fastpref.hf._scoring.loader import within_budget
+from fastpref.hf._scoring.batching import within_budget
 
 _MOST_TOKENS = 2**20  # for a model that states no context
 _PIECE = 2**16  # characters. A tokenizer takes some 270 bytes for each, so a huge text is first counted in pieces.

@@ -52,10 +52,6 @@ def overriding(overrides: Iterable[Override], function: Callable[[], Result], on
         loan.end()
 
 
-def without_overrides(function: Callable[[], Result]) -> Result:
-    return _within(_NONE, function)
-
-
 def attention_overrides(configs: Iterable[Any], interface: Any) -> list[Override]:
     """The layers that have these configurations call `interface.attend`, and build masks with `interface.mask`."""
     AttentionInterface.register(_ATTENTION, _attend)
@@ -95,6 +91,9 @@ def _within(scope: _Scope, function: Callable[[], Result]) -> Result:
         return context.run(function)
     finally:
         _THREAD.attends = attended
+
+
+without_overrides: Callable[[Callable[[], Any]], Any] = functools.partial(_within, _NONE)
 
 
 @torch.compiler.disable

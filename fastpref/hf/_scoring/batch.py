@@ -1,16 +1,43 @@
 """Prompts and their completions, as the rows of a prefix tree."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastpref.hf._scoring.request import Rows
 from fastpref.hf._tree.tree import PrefixTree, Tokens, ranges, token_ids
 
 _BY_COMPLETION = "_groups", "_prompt_starts", "_prompt_lengths", "_starts", "_lengths"
+
+
+class Rows(NamedTuple):
+    """Sequences without their padding."""
+
+    tokens: np.ndarray  # one row after another
+    lengths: np.ndarray
+    numbers: np.ndarray  # an error names row r as `unit` and `numbers[r]`
+    unit: str = "row"
+
+    @classmethod
+    def of(cls, sequences: Sequence[Tokens]) -> "Rows":
+        rows = [token_ids(tokens, f"row {row}") for row, tokens in enumerate(sequences)]
+        return cls(np.concatenate(rows), np.array([len(row) for row in rows]), np.arange(len(rows)))
+
+    def split(self) -> list[np.ndarray]:
+        return np.split(self.tokens, self.lengths.cumsum())[:-1]
+
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        return ranges((self.lengths.cumsum() - self.lengths)[rows], self.lengths[rows])
+
+    def check_vocabulary(self, vocab_size: int) -> None:
+        if (bad := self.tokens.view(np.uint64) >= vocab_size).any():
+            number = self.numbers[np.searchsorted(self.lengths.cumsum(), bad.argmax(), side="right")]
+            raise ValueError(
+                f"Token {self.tokens[bad.argmax()]} in {self.unit} {number} is outside the vocabulary of "
+                f"V={vocab_size}. Check the tokenizer, and that no padding is given as a token."
+            )
 
 
 class PackedBatch:
@@ -77,12 +104,10 @@ class PackedBatch:
 
 
 Prompts = Sequence[Tokens] | PackedBatch
+_Part = TypeVar("_Part", bound=PackedBatch)
 
 
-Batch = TypeVar("Batch", bound=PackedBatch)
-
-
-def select(batch: PackedBatch, rows: np.ndarray, cls: type[Batch]) -> Batch:
+def select(batch: PackedBatch, rows: np.ndarray, cls: type[_Part]) -> _Part:
     """Some of the completions."""
     part = cls.__new__(cls)
     vars(part).update({name: getattr(batch, name)[rows] for name in _BY_COMPLETION})

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.ranks import gathers_weights, has_other_ranks
 from fastpref.hf._scoring.batch import PackedBatch
-from fastpref.hf._scoring.plan import batches_within
+from fastpref.hf._scoring.batching import batches_within
 from fastpref.hf._tree.carry import Step
 
 

@@ -1,8 +1,7 @@
 """The forward passes that a model makes for a request: one over the tree, or a few over buckets of padded rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +10,12 @@ import torch
 from fastpref.hf._model.handle import ModelHandle, without_gradients
 from fastpref.hf._model.head import last_hidden
 from fastpref.hf._model.ranks import has_other_ranks, largest, reenters, replica_groups
-from fastpref.hf._scoring.batch import PackedBatch
-from fastpref.hf._scoring.request import Request, Rows
+from fastpref.hf._scoring.batch import Rows
+from fastpref.hf._scoring.request import Request
 from fastpref.hf._tree.carry import Step, Store
 from fastpref.hf._tree.known import findings_for, groups_of, noisy_states
 from fastpref.hf._tree.layouts import Findings, Layout, in_rows, on_tree
-from fastpref.hf._tree.tree import PrefixTree, Tokens, by_length, common_length, padded_places, token_ids
+from fastpref.hf._tree.tree import PrefixTree, by_length, padded_places
 
 _WORTH_PACKING = 1 / 64  # a batch without padding runs as it is, unless it shares more than this
 
@@ -43,8 +42,9 @@ class Pass(NamedTuple):
     sources: np.ndarray  # where each of them is among its states, borrowed ones first; several may share one
 
 
-def plan(handle: ModelHandle, request: Request) -> list[Pass]:
-    if (rows := request.rows) is None:
+def plan(request: Request) -> list[Pass]:
+    handle, rows = request.handle, request.rows
+    if rows is None:
         layout = Layout({"use_cache": False} | request.keywords, [])
         return [Pass(layout, request.padded, np.arange(len(request.places)), request.places)]
     found = findings_for(handle, warn=request.pack is True) if request.pack else None
@@ -142,37 +142,3 @@ def _layouts(
         sources = np.full(len(tree.nodes), -1)
         sources[places[real]] = np.flatnonzero(real)
         yield in_rows(handle, tree, bucket, width=width), sources
-
-
-def batches_within(
-    handle: ModelHandle, sequences: Sequence[Tokens], max_tokens: int, *, together: int = 1
-) -> list[list[int]]:
-    """Indices of `sequences`, with like prefixes side by side. Runs of `together` are not split, however long.
-
-    This may run the sharing trial, so on a sharded model every rank calls it, even with no sequences.
-    """
-    if handle.core.get_output_embeddings() is None:  # a reward model, whose backbone is tried from within its forward
-        handle.trial(partial(handle.probe, PackedBatch([[0]], [[[]]])))
-    shares = findings_for(handle, warn=True).obstacle is None
-    rows = [token_ids(tokens, f"row {row}") for row, tokens in enumerate(sequences)]
-    units = [list(range(first, first + together)) for first in range(0, len(rows), together)]
-    units.sort(key=lambda unit: rows[unit[0]].tobytes() if shares else -max(len(rows[row]) for row in unit))
-
-    def cost(batch: list[int], unit: list[int]) -> int:
-        if not shares:
-            return len(unit) * max(len(rows[row]) for row in batch[:together] or unit)
-        near, added = batch[-together:], 0
-        for row in unit:
-            added += len(rows[row]) - max((common_length(rows[each], rows[row]) for each in near), default=0)
-            near.append(row)
-        return added
-
-    batches: list[list[int]] = []
-    used = 0
-    for unit in units:
-        if batches and (used := used + cost(batches[-1], unit)) <= max_tokens:
-            batches[-1] += unit
-        else:
-            batches.append(unit)
-            used = cost([], unit)
-    return batches

@@ -3,61 +3,68 @@
 A *slot* is an index into the call's flattened result, and a *place* one into the rows' tokens.
 """
 
+import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.utils import TransformersKwargs
 
 from fastpref._api.checked import checked_ids
 from fastpref._api.inputs import check_labels
+from fastpref._api.options import Options, split_head_options
+from fastpref._engine.backends import BackendName
 from fastpref._engine.rows import download, upload
 from fastpref.hf._model.handle import ModelHandle
+from fastpref.hf._model.overrides import class_of
+from fastpref.hf._scoring.batch import PackedBatch, Rows, rows_of
 from fastpref.hf._tree.known import findings_for, transform_of
-from fastpref.hf._tree.tree import Tokens, ranges, token_ids
+from fastpref.hf._tree.layouts import parameters_of
+from fastpref.hf._tree.tree import ranges
 
 Pack = bool | Literal["auto"]
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _BY_TOKEN = ("input_ids", "attention_mask", "position_ids", *_TOKEN_TYPES)
 
 
-class Rows(NamedTuple):
-    """Sequences without their padding."""
+class ModelOptions(TypedDict, total=False):
+    """The head's options, and the usual inputs of models. Any other input that a model names is accepted too."""
 
-    tokens: np.ndarray  # one row after another
-    lengths: np.ndarray
-    numbers: np.ndarray  # an error names row r as `unit` and `numbers[r]`
-    unit: str = "row"
+    temperature: float
+    ignore_index: int
+    workspace_mib: float
+    backend: BackendName
+    position_ids: Tensor | None
+    token_type_ids: Tensor | None
+    mm_token_type_ids: Tensor | None
+    pixel_values: Tensor | None
+    pixel_values_videos: Tensor | None
+    pixel_attention_mask: Tensor | None
+    image_sizes: Tensor | None
+    image_grid_thw: Tensor | None
+    video_grid_thw: Tensor | None
+    output_router_logits: bool | None
+    use_cache: bool | None
 
-    @classmethod
-    def of(cls, sequences: Sequence[Tokens]) -> "Rows":
-        rows = [token_ids(tokens, f"row {row}") for row, tokens in enumerate(sequences)]
-        return cls(np.concatenate(rows), np.array([len(row) for row in rows]), np.arange(len(rows)))
 
-    def split(self) -> list[np.ndarray]:
-        return np.split(self.tokens, self.lengths.cumsum())[:-1]
-
-    def places(self, rows: np.ndarray) -> np.ndarray:
-        return ranges((self.lengths.cumsum() - self.lengths)[rows], self.lengths[rows])
-
-    def check_vocabulary(self, vocab_size: int) -> None:
-        if (bad := self.tokens.view(np.uint64) >= vocab_size).any():
-            number = self.numbers[np.searchsorted(self.lengths.cumsum(), bad.argmax(), side="right")]
-            raise ValueError(
-                f"Token {self.tokens[bad.argmax()]} in {self.unit} {number} is outside the vocabulary of "
-                f"V={vocab_size}. Check the tokenizer, and that no padding is given as a token."
-            )
+# Models, PEFT and the attention functions take these through `**kwargs`, where no signature shows them.
+_UNDECLARED = "adapter_names", "alora_offsets", "cache_position", "past_key_values", "return_dict", "seq_idx"
+_USUAL = frozenset({*ModelOptions.__annotations__, *TransformersKwargs.__annotations__, *_UNDECLARED})
+_MEASURED = {"bias", "logit_scale", "softcap"}
 
 
 class Request(NamedTuple):
+    handle: ModelHandle
     rows: Rows | None  # None if the batch runs as it was given; places then index its flattened `[B, T]`
     places: np.ndarray  # of the states that are wanted
     slots: np.ndarray  # where each one's value goes
     labels: np.ndarray  # and the token that it is to score
     shape: tuple[int, ...]  # of the result
     device: torch.device
-    keywords: dict[str, Any]  # for the model; beside rows, a tensor stands for token types that are all 0
+    options: dict[str, Any]  # the head's
+    keywords: dict[str, Any]  # the model's; beside rows, a tensor stands for token types that are all 0
     padded: tuple[int, int]  # the `[B, T]` that a plain pass would feed
     pack: Pack
     share: bool = True  # without it, packing only removes padding
@@ -65,38 +72,61 @@ class Request(NamedTuple):
     ids: Tensor | None = None  # `[*shape, K]` further ids to score
     support: Tensor | None = None  # `[*shape, K]` ids to normalise over
 
+    @property
+    def ignore_index(self) -> int:
+        return int(self.options.get("ignore_index", -100))
+
+
+def of_arguments(
+    model: nn.Module,
+    batch: Tensor | PackedBatch,
+    labels: Any,
+    attention_mask: Tensor | None,
+    pack: Pack | None,
+    keywords: Mapping[str, Any],
+    **by_token: Any,
+) -> Request:
+    """Those of a public function. `by_token` holds any `ids` and `support`."""
+    handle = ModelHandle.of(model)
+    # A model would swallow a misspelt option in its `**kwargs`.
+    if unusual := keywords.keys() - _USUAL - _MEASURED:
+        names = _USUAL.union(["pack"], *(parameters_of(class_of(module)) for module in handle.modules()))
+        for name in sorted(unusual - names):
+            hint = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, sorted(names), 1))
+            raise TypeError(f"{name} is neither an option of fastpref nor an input of {handle.name}.{hint}")
+    if not isinstance(batch, PackedBatch):
+        inputs = {**keywords, "input_ids": batch, "attention_mask": attention_mask}
+        return of_labels(handle, inputs, labels, pack=False if pack is None else pack, **by_token)
+    if labels is not None or attention_mask is not None:
+        raise TypeError(
+            "A PackedBatch scores its completions, and has no padding. Leave out labels and attention_mask."
+        )
+    batch.check_turn()
+    return of_rows(handle, rows_of(batch), batch.mask.numpy(), keywords, True if pack is None else pack, **by_token)
+
 
 def of_rows(
-    handle: ModelHandle,
-    rows: Rows,
-    mask: np.ndarray,
-    keywords: Mapping[str, Any],
-    *,
-    pack: Pack = True,
-    ignore_index: int = -100,
-    support: Tensor | None = None,
+    handle: ModelHandle, rows: Rows, mask: np.ndarray, keywords: Mapping[str, Any], pack: Pack, **by_token: Any
 ) -> Request:
     """For the log-probs of each row's last tokens, as many as its row of `mask` has, and laid out like `mask`."""
     if given := [name for name, x in keywords.items() if isinstance(x, Tensor)]:
         raise ValueError(f"Lists of token ids have no place for {given[0]}. Give a padded batch to model_logprobs.")
     counts, request = mask.sum(1), of_last_tokens(handle, rows, keywords, pack)
     targets = ranges(rows.lengths.cumsum() - counts, counts)
-    kept = rows.tokens[targets] != ignore_index
+    kept = rows.tokens[targets] != request.ignore_index
     request = request._replace(
         places=targets[kept] - 1, slots=np.flatnonzero(mask)[kept], labels=rows.tokens[targets[kept]], shape=mask.shape
     )
-    if support is not None:
-        _check_ids("support", support, mask.shape, "laid out like the log-probs")
-    return _with_ids(handle, request, None, support if support is None else support.cpu())
+    by_token = _checked_ids(by_token, mask.shape, "laid out like the log-probs")
+    return _with_ids(request, {name: x.cpu() for name, x in by_token.items()})
 
 
 def of_last_tokens(handle: ModelHandle, rows: Rows, keywords: Mapping[str, Any], pack: Pack) -> Request:
     """For the state at each row's last token."""
-    _check_pack(pack)
+    parts = _split(keywords, pack)
     _check_context(handle, rows.lengths, rows.unit, rows.numbers)
     ends, padded = rows.lengths.cumsum() - 1, (len(rows.lengths), int(rows.lengths.max(initial=0)))
-    others = {name: x for name, x in keywords.items() if x is not None}
-    return Request(rows, ends, np.arange(len(ends)), ends[:0], ends.shape, handle.device, others, padded, pack)
+    return Request(handle, rows, ends, np.arange(len(ends)), ends[:0], ends.shape, handle.device, *parts, padded, pack)
 
 
 def of_labels(
@@ -104,16 +134,16 @@ def of_labels(
     inputs: Mapping[str, Any],
     labels: Tensor,
     *,
-    pack: Pack,
+    pack: Pack = False,
+    share: bool = True,
     stock: bool = False,
     shifted: bool = False,
-    ignore_index: int = -100,
-    ids: Tensor | None = None,
-    support: Tensor | None = None,
+    **by_token: Any,
 ) -> Request:
-    """For the log-probs of a padded batch. `labels`, and the `[B, T, K]` of `ids` and `support`, are shifted here.
+    """For the log-probs of a padded batch. `labels`, and the `[B, T, K]` of any `ids` and `support`, are shifted here.
 
     Args:
+        inputs: The model's, and the head's options.
         stock: Follow a trainer's own rules: an unpacked batch keeps its positions, and any length is allowed.
         shifted: They have been shifted already, and the result is `[B, T]`.
     """
@@ -124,20 +154,18 @@ def of_labels(
             f"input_ids and labels must both be [B, T] and not empty, got {list(getattr(tokens, 'shape', ()))} and "
             f"{list(labels.shape)}. Do not shift the labels: that is done here."
         )
-    extras = {name: x for name, x in {"ids": ids, "support": support, "labels": labels}.items() if x is not None}
-    for name in extras.keys() - {"labels"}:
-        _check_ids(name, extras[name], labels.shape, "aligned with input_ids. Do not shift it: that is done here")
-    request, host = _of_padded(handle, inputs, extras, pack, stock)
+    by_token = _checked_ids(by_token, labels.shape, "aligned with input_ids. Do not shift it: that is done here")
+    request, host = _of_padded(handle, inputs, by_token | {"labels": labels}, pack, stock)
     ahead = slice(0 if shifted else 1, None)
     following = host["labels"][:, ahead].numpy().astype(np.int64)
     places = request.places[:, : following.shape[1]]
-    wanted = (following != ignore_index) & (places >= 0)
+    wanted = (following != request.ignore_index) & (places >= 0)
     if "position_ids" in host and not shifted:
         wanted &= ~_restarts(host["position_ids"]).numpy()
     request = request._replace(
-        places=places[wanted], slots=np.flatnonzero(wanted), labels=following[wanted], shape=wanted.shape
+        places=places[wanted], slots=np.flatnonzero(wanted), labels=following[wanted], shape=wanted.shape, share=share
     )
-    return _with_ids(handle, request, *(host[name][:, ahead] if name in host else None for name in ("ids", "support")))
+    return _with_ids(request, {name: host[name][:, ahead] for name in by_token})
 
 
 def of_states(
@@ -158,8 +186,7 @@ def _of_padded(
     handle: ModelHandle, inputs: Mapping[str, Any], extras: dict[str, Tensor], pack: Pack, stock: bool
 ) -> tuple[Request, dict[str, Tensor]]:
     """A call's first wait for the device. `places` is still `[B, T]`: the state that predicts the next token, or -1."""
-    _check_pack(pack)
-    inputs = {name: x for name, x in inputs.items() if x is not None}
+    options, inputs = _split(inputs, pack)
     *_, like = extras.values()
     shape = len(like), like.shape[1]
     refusal = findings_for(handle).refusal if pack == "auto" else None
@@ -183,7 +210,7 @@ def _of_padded(
     if pack is True and problem is not None:
         raise ValueError(f"pack=True {problem}. Use pack='auto' or False.")
     nothing = np.zeros(0, np.int64)
-    request = Request(None, nothing, nothing, nothing, shape, like.device, inputs, shape, pack)
+    request = Request(handle, None, nothing, nothing, nothing, shape, like.device, options, inputs, shape, pack)
     if pack and not (problem or refusal):
         rows = Rows(host["input_ids"].numpy()[real].astype(np.int64), lengths, opens.nonzero()[0])
         others = {name: x for name, x in inputs.items() if name not in _BY_TOKEN[:3]}
@@ -233,9 +260,19 @@ def _restarts(positions: Tensor) -> Tensor:
     return (counts[..., 1:] == 0) | (counts.diff() < 0)
 
 
-def _check_pack(pack: object) -> None:
+def check_pack(pack: object) -> None:
     if not isinstance(pack, bool) and pack != "auto":
         raise TypeError(f"pack must be True, False or 'auto', got {pack!r}.")
+
+
+def _split(keywords: Mapping[str, Any], pack: Pack) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The head's options, checked, and the model's inputs."""
+    check_pack(pack)
+    options, inputs = split_head_options(keywords)
+    if own := sorted(options.keys() & _MEASURED):
+        raise ValueError(f"{own[0]} is found from the model. Leave it out.")
+    Options(**options)
+    return options, {name: x for name, x in inputs.items() if x is not None}
 
 
 def _check_context(handle: ModelHandle, lengths: np.ndarray, unit: str, numbers: np.ndarray) -> None:
@@ -246,19 +283,19 @@ def _check_context(handle: ModelHandle, lengths: np.ndarray, unit: str, numbers:
         )
 
 
-def _check_ids(name: str, ids: Tensor, shape: Sequence[int], expected: str) -> None:
-    check_labels(ids, name)
-    if ids.ndim != 3 or ids.shape[:2] != tuple(shape):
-        raise ValueError(f"{name} is {list(ids.shape)}, and must be [{shape[0]}, {shape[1]}, K], {expected}.")
+def _checked_ids(by_token: dict[str, Any], shape: Sequence[int], expected: str) -> dict[str, Tensor]:
+    for name, ids in (given := {name: x for name, x in by_token.items() if x is not None}).items():
+        check_labels(ids, name)
+        if ids.ndim != 3 or ids.shape[:2] != tuple(shape):
+            raise ValueError(f"{name} is {list(ids.shape)}, and must be [{shape[0]}, {shape[1]}, K], {expected}.")
+    return given
 
 
-def _with_ids(handle: ModelHandle, request: Request, ids: Tensor | None, support: Tensor | None) -> Request:
-    """Both are on the host, and are checked there."""
-    if ids is None and support is None:
-        return request
-    labels, size = np.full(np.prod(request.shape), -100), transform_of(handle, request.labels.max(initial=0)).vocab_size
-    labels[request.slots] = request.labels
-    for each, is_support in (ids, False), (support, True):
-        if each is not None:
-            checked_ids(each.flatten(0, 1).long(), torch.from_numpy(labels), -100, size, is_support)
-    return request._replace(ids=ids, support=support)
+def _with_ids(request: Request, by_token: dict[str, Any]) -> Request:
+    """They are on the host, and their values are checked there."""
+    for name, ids in by_token.items():
+        labels = np.full(np.prod(request.shape), -100)
+        labels[request.slots] = request.labels
+        size = transform_of(request.handle, request.labels.max(initial=0)).vocab_size
+        checked_ids(ids.flatten(0, 1).long(), torch.from_numpy(labels), -100, size, name == "support")
+    return request._replace(**by_token)

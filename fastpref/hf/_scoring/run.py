@@ -1,7 +1,7 @@
 """The one loop: a request's passes through the model's own forward, with a function in place of its head."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,9 +14,8 @@ from fastpref._autograd.inputs import Inputs
 from fastpref._engine import backends
 from fastpref._engine.rows import scored_positions, upload
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.head import HeadInput, last_hidden, refusal, with_head_replaced
+from fastpref.hf._model.head import HeadInput, is_learned, last_hidden, probe_values, refusal, with_head_replaced
 from fastpref.hf._model.overrides import without_overrides
-from fastpref.hf._model.transform import is_learned, probe_values
 from fastpref.hf._scoring.plan import TALLY, Pass, plan
 from fastpref.hf._scoring.request import Request
 from fastpref.hf._tree import known
@@ -56,13 +55,41 @@ function that keeps its weight and returns its states, and `take` those here.
 """
 
 
-class Results(NamedTuple):
-    values: list[Tensor]  # what the head function gave, in the shape of the request
+class ModelStats(NamedTuple):
+    """The fields of `TokenStats`, and the model's auxiliary loss."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    is_top1: Tensor
+    mean_logit: Tensor
+    log_sum_sq_probs: Tensor
     aux_loss: Tensor | None
+    """A mixture of experts' balancing loss under `output_router_logits=True`, before its coefficient."""
 
 
-def run(handle: ModelHandle, request: Request, head: Head | None = None, options: Mapping[str, Any] = {}) -> Results:
+class HeadOutputs(NamedTuple):
+    values: list[Tensor]  # what the head function gave, in the request's shape
+    aux_loss: Tensor | None
+    gathered: Tensor | None = None  # the log-probs of `Request.ids`
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "HeadOutputs":
+        return self._replace(values=[function(values) for values in self.values])
+
+    def as_stats(self) -> ModelStats:
+        return ModelStats._make([*self.values, self.aux_loss])
+
+    def as_logprobs(self) -> Tensor:
+        if self.aux_loss is not None and self.aux_loss.requires_grad:
+            raise ValueError(
+                "The model computed a router's auxiliary loss, and log-probs alone would drop it. Use model_stats or "
+                "group_stats and add their aux_loss to your loss, or pass output_router_logits=False."
+            )
+        return self.values[0]
+
+
+def run(request: Request, head: Head | None = None) -> HeadOutputs:
     """Without `head`, the one value is a backbone's states. If the model has changed, all is done once more."""
+    handle = request.handle
     _check_gradients_pass(handle)
     if request.rows is not None:
         request.rows.check_vocabulary(handle.embeddings.num_embeddings)
@@ -70,11 +97,11 @@ def run(handle: ModelHandle, request: Request, head: Head | None = None, options
     for _ in range(2):
         if head is not None:  # a bad label is found before any collective begins
             vocab_size = known.transform_of(handle, request.labels.max(initial=0)).vocab_size
-            scored_positions(torch.from_numpy(request.labels), options.get("ignore_index", -100), vocab_size)
-        passes = plan(handle, request)
+            scored_positions(torch.from_numpy(request.labels), request.ignore_index, vocab_size)
+        passes = plan(request)
         targets = [_targets(request, each, len(passes) == 1) for each in passes]
         try:
-            done = [_forward(handle, *each, head, options) for each in zip(passes, targets, strict=True)]
+            done, checks = zip(*map(partial(_forward, head), passes, targets), strict=True)
         except torch.OutOfMemoryError:
             raise
         except (AttributeError, TypeError, ValueError, LookupError, RuntimeError):
@@ -84,9 +111,10 @@ def run(handle: ModelHandle, request: Request, head: Head | None = None, options
             Step.forget(handle)
             continue
         obstacles = [x for each in passes if each.layout.interface for x in each.layout.interface.obstacles]
-        checks = [x for _, own in done for x in own]
-        if known.confirm(handle, checks, packed=bool(request.pack), surprised=bool(obstacles)):
-            return _joined(handle, passes, targets, [results for results, _ in done])
+        if known.confirm(
+            handle, [x for x in checks if x is not None], packed=bool(request.pack), surprised=bool(obstacles)
+        ):
+            return _joined(handle, passes, targets, done)
         del passes, done
         Step.forget(handle)
     if obstacles:
@@ -105,11 +133,9 @@ def _targets(request: Request, own: Pass, is_whole: bool) -> Targets:
     return Targets(request, own.wanted[firsts], request.slots[own.wanted], owners, is_whole)
 
 
-def _forward(
-    handle: ModelHandle, own: Pass, targets: Targets, head: Head | None, options: Mapping[str, Any]
-) -> tuple[Results, list[Tensor]]:
+def _forward(head: Head | None, own: Pass, targets: Targets) -> tuple[HeadOutputs, Tensor | None]:
     """One pass, and any check that the model treated its logits as we believed."""
-    inputs, overrides, _, carry = own.layout
+    (inputs, overrides, _, carry), request, handle = own.layout, targets.request, targets.request.handle
 
     def states(hidden: Tensor) -> Tensor:
         hidden = hidden[:, -own.shape[1] :] if handle.learns_prompt else hidden
@@ -123,8 +149,8 @@ def _forward(
         return flat.index_select(0, upload(sources, hidden.device))
 
     if head is None:
-        return Results([states(last_hidden(handle, handle.forward, inputs, overrides))], None), []
-    request, transform = targets.request, known.transform_of(handle)
+        return HeadOutputs([states(last_hidden(handle, handle.forward, inputs, overrides))], None), None
+    transform = known.transform_of(handle)
     values: list[Tensor] = []
     probes: list[Tensor] = []
 
@@ -135,7 +161,7 @@ def _forward(
         labels = upload(request.labels[targets.firsts], hidden.device)
         support = None if request.support is None else targets.take(request.support, hidden.device)
         scales = {"logit_scale": transform.logit_scale, "softcap": transform.softcap}
-        prepared = prepare(states(hidden), weight, labels, bias=bias, support=support, **scales, **options)
+        prepared = prepare(states(hidden), weight, labels, bias=bias, support=support, **scales, **request.options)
         prepared = prepared._replace(positions=torch.arange(len(labels), device="cpu"), ids_checked=True)
         work = len(labels) * weight.numel()
         TALLY.backend = backends.choose(prepared.settings.backend, weight.device, prepared.weight.dtype, work)
@@ -157,11 +183,13 @@ def _forward(
     if is_learned(probes[0].grad_fn, output.logits):
         raise refusal(handle, "is followed by a learned scale or bias, which would get no gradient")
     zero = _zero(output.logits).to(values[0].device)
-    results = Results([x + zero if x.requires_grad else x for x in values], _aux_loss(handle, inputs, output))
-    return results, [transform.explains(probes[0], output.logits)]
+    results = HeadOutputs([x + zero if x.requires_grad else x for x in values], _aux_loss(handle, inputs, output))
+    return results, transform.explains(probes[0], output.logits)
 
 
-def _joined(handle: ModelHandle, passes: list[Pass], targets: list[Targets], done: list[Results]) -> Results:
+def _joined(
+    handle: ModelHandle, passes: list[Pass], targets: list[Targets], done: Sequence[HeadOutputs]
+) -> HeadOutputs:
     (request, *_), values = (whole := targets[0]), done[0].values
     if len(passes) > 1:
         _, firsts, slots, owners, _ = zip(*targets, strict=True)
@@ -174,7 +202,7 @@ def _joined(handle: ModelHandle, passes: list[Pass], targets: list[Targets], don
     TALLY.padded += math.prod(request.padded)
     TALLY.unshared = request.unpacked_for or (known.findings_for(handle).obstacle if request.pack else None)
     spread = iter(whole.spread(*(each for each in values if each.ndim)))
-    return Results([next(spread) if each.ndim else each for each in values], done[0].aux_loss)
+    return HeadOutputs([next(spread) if each.ndim else each for each in values], done[0].aux_loss)
 
 
 def _zero(tensor: Tensor) -> Tensor:

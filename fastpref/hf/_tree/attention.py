@@ -218,9 +218,7 @@ def _varlen_blocks(tree: PrefixTree, reach: Reach, query: Tensor) -> list[_Block
     for each in _segments(tree, reach, len(query)):
         if len(each.keys) > room:
             runs.append([])
-            room = (
-                _room(query) // query[0].numel()
-            )  # the backward kernel gives each query head its own gradient of keys
+            room = _room(query) // query[0].numel()  # in backward, each query head has a gradient of the keys
         runs[-1].append(each)
         room -= len(each.keys)
     blocks = []
@@ -327,11 +325,8 @@ class _Bucket(NamedTuple):
         k, v = (functional.embedding(self.keys, x).to(q.dtype) for x in (k, v))
         mask = self.masks.index_select(0, self.behind).unflatten(0, (len(q), 1, -1))
         if self.fused:
-            return (
-                functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
-                .transpose(1, 2)
-                .flatten(0, 2)
-            )
+            out = functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+            return out.transpose(1, 2).flatten(0, 2)
         k, v = k.flatten(0, 1), v.flatten(0, 1)
         grouped, cap = q.view(len(k), -1, q.shape[-1]), softcap or 1
         scores = torch.baddbmm(q.new_empty(()), grouped, k.mT, beta=0, alpha=scale / cap)

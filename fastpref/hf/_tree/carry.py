@@ -28,7 +28,7 @@ from fastpref._engine.workspace import MIB
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import forward_name
 from fastpref.hf._model.overrides import Override, Result, class_of, eagerly
-from fastpref.hf._tree.stretches import MicroBatches, Stretch, openings, shared_stretches
+from fastpref.hf._tree.stretches import StepRows, Stretch, openings, shared_stretches
 from fastpref.hf._tree.tree import PrefixTree
 
 CARRY_MIB = 8192
@@ -251,10 +251,8 @@ class Store:
         return sum(0 if weight.is_inference() else weight._version for weight in self._weights)
 
     def _random_states(self) -> list[Tensor]:
-        return [
-            torch.get_rng_state(),
-            *([torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []),
-        ]
+        on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_gpu]
 
 
 def _ancestors(stretch: Stretch) -> Iterator[Stretch]:
@@ -265,7 +263,7 @@ def _ancestors(stretch: Stretch) -> Iterator[Stretch]:
 class Step:
     """The micro-batches of one optimiser step, which are run in this order. Packed calls carry within `current`."""
 
-    def __init__(self, batches: MicroBatches, carry_mib: float = CARRY_MIB) -> None:
+    def __init__(self, batches: StepRows, carry_mib: float = CARRY_MIB) -> None:
         self.batches, self.stretches, self.index = batches, shared_stretches(batches), 0
         self.cap = min(carry_mib * MIB, psutil.virtual_memory().available / 4) if self.stretches else 0
         self.stores: dict[Hashable, Store] = {}

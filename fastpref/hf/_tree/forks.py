@@ -191,11 +191,8 @@ def try_forking(module: nn.Module, forward: Function, args: Any, kwargs: Any, to
         return None
     expected = run(partial(WholeRows(tree), module, forward), sources)
     agrees = (actual - expected).norm(dim=1).max() <= tolerance * expected.norm(dim=1).max()
-    return (
-        sum(forks.state_bytes.values())
-        if agrees and np.array_equal(actual.numpy()[~changed], other.numpy()[~changed])
-        else None
-    )
+    is_isolated = np.array_equal(actual.numpy()[~changed], other.numpy()[~changed])
+    return sum(forks.state_bytes.values()) if agrees and is_isolated else None
 
 
 def _convolution(forks: Forks, site: Hashable, kernel: Function, /, x: Tensor, *args: Any, **options: Any) -> Tensor:

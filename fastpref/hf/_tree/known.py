@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from fastpref.hf._compat import PreTrainedConfig
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.head import head_of, last_hidden
+from fastpref.hf._model.head import Transform, head_of, last_hidden, measure
 from fastpref.hf._model.overrides import class_of
 from fastpref.hf._model.ranks import Groups, largest, shard_groups
-from fastpref.hf._model.transform import Transform, measure
 from fastpref.hf._tree.layouts import Findings, in_rows
 from fastpref.hf._tree.tree import PrefixTree
 from fastpref.hf._tree.trial import real_length, text, try_sharing

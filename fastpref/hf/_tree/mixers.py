@@ -23,13 +23,13 @@ from fastpref.hf._tree.tree import PrefixTree, by_length, padded_places
 SAVED_ROWS = 3  # rows with more than this many times the tree's tokens are not saved, but run again in backward
 
 
-class _Bucket(NamedTuple):
+class _PaddedRows(NamedTuple):
     nodes: Tensor  # [rows, longest]
     firsts: Tensor  # the flat indices of the nodes that these rows add
 
 
-class _Layout(NamedTuple):
-    buckets: list[_Bucket]
+class _Gathers(NamedTuple):
+    buckets: list[_PaddedRows]
     order: Tensor  # for each node, its index among the buckets' `firsts`
     recomputed: bool
 
@@ -39,7 +39,7 @@ class WholeRows:
 
     def __init__(self, tree: PrefixTree) -> None:
         self._tree = tree
-        self._layouts: dict[tuple[torch.device, bool], _Layout] = {}
+        self._layouts: dict[tuple[torch.device, bool], _Gathers] = {}
 
     def __call__(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What `call` would return for the tree's tokens, had it seen each in its own row."""
@@ -48,7 +48,7 @@ class WholeRows:
             self._layouts[key] = _lay_out(self._tree, *key)
         buckets, order, recomputed = self._layouts[key]
 
-        def run(bucket: _Bucket) -> Any:
+        def run(bucket: _PaddedRows) -> Any:
             positional, named = mapped_arguments(module, partial(_in_rows, bucket.nodes, len(order)), args, kwargs)
             if named.get("cache_position") is not None:
                 named["cache_position"] = torch.arange(bucket.nodes.shape[1], device=key[0])
@@ -92,14 +92,14 @@ def _in_rows(nodes: Tensor, size: int, value: Tensor) -> Tensor:
     return value.squeeze(0).index_select(0, nodes.flatten().to(value.device)).unflatten(0, nodes.shape)
 
 
-def _firsts(bucket: _Bucket, value: Any) -> Tensor | None:
+def _firsts(bucket: _PaddedRows, value: Any) -> Tensor | None:
     """Of one of a mixer's results, the nodes that the bucket adds. What is not given by token is for a cache."""
     if not isinstance(value, Tensor) or value.shape[:2] != bucket.nodes.shape:
         return None
     return value.flatten(0, 1).index_select(0, bucket.firsts.to(value.device))
 
 
-def _lay_out(tree: PrefixTree, device: torch.device, in_step: bool) -> _Layout:
+def _lay_out(tree: PrefixTree, device: torch.device, in_step: bool) -> _Gathers:
     groups = by_length(tree.adding, tree.lengths, in_step=in_step)
     recomputed = not in_step and int(tree.lengths[tree.adding].sum()) > SAVED_ROWS * tree.num_tokens
     if recomputed:  # a call then holds at most twice the tree's tokens
@@ -109,6 +109,6 @@ def _lay_out(tree: PrefixTree, device: torch.device, in_step: bool) -> _Layout:
     for rows in groups:
         places, real = padded_places(tree, rows)
         firsts = np.flatnonzero(real & (np.arange(real.shape[1]) >= tree.shared[rows, None]))
-        buckets.append(_Bucket(upload(tree.nodes[places], device), upload(firsts, device)))
+        buckets.append(_PaddedRows(upload(tree.nodes[places], device), upload(firsts, device)))
         added.append(tree.nodes[places].ravel()[firsts])
-    return _Layout(buckets, upload(np.concatenate(added).argsort(kind="stable"), device), recomputed)
+    return _Gathers(buckets, upload(np.concatenate(added).argsort(kind="stable"), device), recomputed)

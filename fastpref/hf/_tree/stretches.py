@@ -8,7 +8,7 @@ import numpy as np
 
 from fastpref.hf._tree.tree import PrefixTree, common_length
 
-MicroBatches = Sequence[Sequence[np.ndarray]]  # the rows of each
+StepRows = Sequence[Sequence[np.ndarray]]  # the rows of each micro-batch
 
 _STORING = 1 / 3  # a pass without gradient, as a share of one with
 _LEAST_GAIN = 32  # tokens; a stretch that saves fewer is not worth its operators in every layer
@@ -42,7 +42,7 @@ class Stretch:
         return self.start < common_length(row, self.path) < len(self.path)
 
 
-def shared_stretches(batches: MicroBatches) -> list[Stretch]:
+def shared_stretches(batches: StepRows) -> list[Stretch]:
     """Those that are worth carrying, each after its parent. A row's last token is in none, so no pass is empty."""
     rows = sorted(
         ((row[:-1], user) for user, batch in enumerate(batches) for row in batch), key=lambda x: x[0].tobytes()
@@ -65,7 +65,7 @@ def shared_stretches(batches: MicroBatches) -> list[Stretch]:
     return [stretch for stretch in found if stretch in wanted]
 
 
-def openings(batches: MicroBatches, stretches: list[Stretch], costs: Sequence[int], cap: float) -> list[list[Stretch]]:
+def openings(batches: StepRows, stretches: list[Stretch], costs: Sequence[int], cap: float) -> list[list[Stretch]]:
     """For each micro-batch, the stretches that are stored just before it. Those alive together cost at most `cap`."""
     alive: dict[Stretch | None, int] = {None: 0}
     found = []

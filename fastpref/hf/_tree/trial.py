@@ -14,9 +14,8 @@ from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.head import last_hidden
 from fastpref.hf._model.overrides import Override
 from fastpref.hf._tree.forks import try_forking
-from fastpref.hf._tree.hooks import has_user_s_hook, watching
 from fastpref.hf._tree.interface import IndexAsPosition
-from fastpref.hf._tree.layouts import Findings, Layout, around_forward, in_rows, on_tree
+from fastpref.hf._tree.layouts import Findings, Layout, around_forward, has_user_s_hook, in_rows, on_tree, watching
 from fastpref.hf._tree.mixers import leading_tensor
 from fastpref.hf._tree.tree import PrefixTree, ranges
 
@@ -53,9 +52,8 @@ def _try_padding(handle: ModelHandle) -> str | None:
     tree = PrefixTree.of(text(handle, lengths.sum()), lengths, share=False)
 
     def first_row(count: int, *overrides: Override) -> Tensor:
-        return _states(handle, in_rows(handle, tree, np.arange(count)), *overrides)[0, -lengths[count - 1] :][
-            : lengths[0]
-        ]
+        row = _states(handle, in_rows(handle, tree, np.arange(count)), *overrides)[0]
+        return row[-lengths[count - 1] :][: lengths[0]]  # after any virtual tokens
 
     if not (expected := first_row(1)).isfinite().all():
         return (
