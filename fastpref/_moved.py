@@ -48,10 +48,14 @@ class _FormerModule(ModuleType):
 
 
 def publish(package: str) -> None:
-    """Make `package` the module of all in its `__all__`, so that moving one of them changes no pickle."""
-    for name in sys.modules[package].__all__:
-        if inspect.isclass(value := getattr(sys.modules[package], name)) or inspect.isfunction(value):
-            _rename(value, value.__module__, package)
+    """Make `package` the module of all in its `__all__`, so that moving one of them changes no pickle.
+
+    A subpackage returns the top one's types too, whose names may not have been asked for yet.
+    """
+    for module in (sys.modules["fastpref"], sys.modules[package]):
+        for name in module.__all__:
+            if inspect.isclass(value := getattr(module, name)) or inspect.isfunction(value):
+                _rename(value, value.__module__, module.__name__)
 
 
 def _rename(value: Any, private: str, public: str) -> None:

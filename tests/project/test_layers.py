@@ -33,7 +33,7 @@ SOURCES = {
     for path in folder.rglob("*.py")
     if not path.is_relative_to(ROOT / "fastpref" / "kernels")
 }
-ENTRANCES = ("__init__", "__main__", "_moved", "hf.__init__", "trl.__init__")
+ENTRANCES = ("__init__", "__main__", "_public", "_moved", "hf.__init__", "trl.__init__")
 
 
 def layer_of(module):

@@ -34,7 +34,7 @@ def files_in(package):
 
 @pytest.mark.slow
 def test_importing_loads_nothing_heavy():
-    script = "import sys, torch, fastpref; print(torch.cuda.is_initialized(), *sys.modules)"
+    script = "import sys, torch; from fastpref import *; print(torch.cuda.is_initialized(), *sys.modules)"
     touched_cuda, *modules = python("-c", script).stdout.split()
     assert touched_cuda == "False"
     assert not {"triton", "transformers", "fastpref.kernels"} & set(modules)

@@ -41,7 +41,8 @@ def test_they_open_and_still_work():
 
 @pytest.mark.slow
 def test_they_open_before_fastpref_is_imported():
-    python("-c", r"import pickle; print(pickle.loads(b'cfastpref.hf._batch\nPackedBatch\n.'))")
+    script = r"import pickle, sys; pickle.loads(b'cfastpref.hf._batch\nPackedBatch\n.')"
+    python("-c", f"{script}; assert sys.modules['fastpref._common.types'].TokenStats.__module__ == 'fastpref'")
 
 
 def test_public_objects_pickle_under_public_names_alone():

@@ -30,20 +30,19 @@ sys.exit(7)
 """
 
 
-@pytest.mark.slow
 def test_the_command_keeps_its_arguments_its_status_and_its_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("OWN = 'mine'", encoding="utf-8")
     words = ["--no-pack", "--", "-h", "", "a b", "$HOME; *", "--trace"]
     places = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)]), "TMPDIR": str(tmp_path)}
-    done = python(*RUN, sys.executable, "-c", ECHO, *words, check=False, **places)
+    done = python("-X", "importtime", *RUN, sys.executable, "-c", ECHO, *words, check=False, **places)
     arguments, own, in_a_child, modules = json.loads(done.stdout)
     assert (done.returncode, arguments, own, in_a_child) == (7, words, "mine", "mine")
     assert not {"fastpref", "torch", "transformers", "numpy"} & set(modules)
+    assert {"fastpref", "torch", "numpy"} & set(done.stderr.split()) == {"fastpref"}  # the launcher's own imports
     assert done.stderr.count(NOTHING) == 1
     assert not list(tmp_path.glob("fastpref*"))
 
 
-@pytest.mark.slow
 def test_signals_reach_a_command_that_is_not_python():
     script = "trap 'echo caught' USR1; echo $$; read line; read line; yes | head -1; exec sleep 60"
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
