@@ -8,7 +8,6 @@ from typing import Any
 from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer
-from trl.models.utils import prepare_deepspeed
 
 from fastpref._common.checks import check_integer
 from fastpref.hf._adapter import (
@@ -75,6 +74,8 @@ class ModelReward:
         # A model that is loaded once ZeRO-3 is configured comes sharded, with nothing yet that would gather it.
         table, trainer = ModelHandle.of(self._model).embeddings, _trainer_of(columns.get("log_metric"))
         if trainer is not None and hasattr(table.weight, "ds_id") and not hasattr(table, "post_bwd_fn"):
+            from trl.models.utils import prepare_deepspeed
+
             self._model = prepare_deepspeed(self._model, trainer.accelerator)
         return score_each(self._model, ids, lambda model, batch: model(batch), self._batch_tokens).tolist()
 

@@ -187,7 +187,7 @@ def test_values_that_look_like_a_header_are_kept(tmp_path):
 
 
 def test_a_line_beyond_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastpref.hf._data.text_files.LONGEST_ROW", 50)
+    monkeypatch.setattr("fastpref.hf._data.rows.LONGEST_ROW", 50)
     for name in ("a.csv", "a.jsonl"):
         (tmp_path / name).write_text("{}\n" + "x" * 60)
         with pytest.raises(ValueError, match="a line of more than 50 characters"):

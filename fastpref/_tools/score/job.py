@@ -15,8 +15,7 @@ from tqdm import tqdm
 from fastpref._tools.cli.arguments import add_device, count
 from fastpref._tools.score.ranks import Ranks
 from fastpref._tools.score.scorer import Pair, Scorer, Source
-from fastpref.hf._data.problems import refuse_rows
-from fastpref.hf._data.rows import Row, read_table
+from fastpref.hf._data.rows import Row, read_table, refuse_rows
 from fastpref.hf._scoring.batching import within_budget
 
 _MOST_TOKENS = 2**20  # for a model that states no context

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from fastpref._tools.cli.arguments import output_file
+from fastpref.hf._data.rows import json_entries
 from fastpref.hf._data.scored import Columns
-from fastpref.hf._data.text_files import json_entries
 
 
 def regular_file(*endings: str) -> Callable[[str], Path]:
@@ -63,7 +63,7 @@ def check_finished(path: Path, rows: list[dict[str, Any]], columns: Columns) -> 
 
     try:
         with (gzip.open if _is_compressed(path) else open)(path, "rt", encoding="utf-8") as file:
-            stored = [entry.row for entry in json_entries(file)]
+            stored: list[Any] = [row for _, row in json_entries(file)]
         records = [row[columns.record] for row in stored if row[columns.chosen] + row[columns.rejected] < float("inf")]
         if records[0]["format_version"] != (version := rows[0][columns.record]["format_version"]):
             changed = f"it has format {records[0]['format_version']}, not {version}"

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from fastpref.hf._data.problems import refuse_rows
+from fastpref.hf._data.rows import refuse_rows
 
 Pair = dict[str, Any]
 Content = Any  # text, or a list of chat messages
@@ -15,17 +15,7 @@ _SIDES = ("chosen", "rejected")
 _INSTEAD_OF_CONTENT = {"tool_calls", "thinking", "reasoning_content"}
 _RENAME = "Rename it to 'prompt', or remove it if it is no prompt."
 _RATINGS = ("score_{}", "{}_score", "rating_{}", "{}_rating", "{}-rating")
-_PROMPT_NAMES = {
-    "prompt",
-    "question",
-    "instruction",
-    "query",
-    "input",
-    "problem",
-    "context",
-    "conversations",
-    "messages",
-}
+_PROMPTS = {"prompt", "question", "instruction", "query", "input", "problem", "context", "conversations", "messages"}
 
 
 def tokenize_pairs(tokenizer: Any, rows: Iterable[Mapping[str, Any]]) -> list[Pair]:
@@ -104,7 +94,7 @@ def _unread_prompt(row: Mapping[str, Any], shared: Content) -> str | None:
         is_text = isinstance(value, str) and value.strip() and value.strip() not in chosen
         if name in _SIDES or name == "tools" or not (is_chat or is_text):
             continue
-        if str(name).strip().lower() in _PROMPT_NAMES:
+        if str(name).strip().lower() in _PROMPTS:
             named.append(name)
         elif not shared and ("role" in value[0] if is_chat else len(value.split()) > 3 or value.endswith(("?", "？"))):
             others.append(name)

@@ -1,8 +1,6 @@
 """Scored rows: the columns that `fastpref score` adds, and how a row proves that its scores are still its own.
 
-Beside its scores a row has a record of the model that made them and of its tokens. That is a column and not a header
-line, so that the file loads as a data set and any part of it describes itself. Format 1 recorded only digests of the
-parameters' bytes and of the whole file's tokens.
+docs/scoring.md describes the record in each row, in both of its formats.
 """
 
 import hashlib
@@ -14,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastpref.hf._data.problems import refuse_rows
+from fastpref.hf._data.rows import refuse_rows
 from fastpref.hf._identity import Identity, active_adapter, identity_of
 
 FORMAT_VERSION = 2
@@ -29,6 +27,8 @@ class Columns(NamedTuple):
 
 LOGPROBS = Columns("ref_chosen_logps", "ref_rejected_logps", "fastpref_logps")
 REWARDS = Columns("chosen_reward", "rejected_reward", "fastpref_rewards")
+NO_LOGPROBS = f"has no log-probs in {LOGPROBS.chosen} and {LOGPROBS.rejected}"
+OTHER_TOKENS = "has other tokens now than when it was scored"
 
 
 class Record(NamedTuple):
@@ -44,17 +44,13 @@ class Record(NamedTuple):
     tokens_sha256: str = ""
 
     @classmethod
-    def of(cls, row: Mapping[str, Any]) -> "Record":
-        """The message of its `ValueError` goes on from the row's name."""
+    def of(cls, row: Mapping[str, Any], place: str = "A row") -> "Record":
         stored = row.get(LOGPROBS.record) or {}
         if not isinstance(stored, Mapping):
-            raise ValueError(f"has {stored!r:.60} in {LOGPROBS.record!r}, which is not a record of `fastpref score`.")
+            raise ValueError(f"{place} has {stored!r:.60} in {LOGPROBS.record!r}, not a record of `fastpref score`.")
         fields = {name: value for name, value in stored.items() if value is not None}  # Arrow fills in None
-        if fields.get("format_version", 0) not in range(FORMAT_VERSION + 1):
-            raise ValueError(
-                f"has format_version {fields['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade fastpref."
-            )
+        if (version := fields.get("format_version", 0)) not in range(FORMAT_VERSION + 1):
+            raise ValueError(f"{place} has format_version {version}, which this release cannot read. Upgrade fastpref.")
         fields.setdefault("weights", fields.get("weights_sha256", ""))
         return cls(**{name: fields[name] for name in cls._fields if name in fields})
 
@@ -120,22 +116,17 @@ def checked_logprobs(rows: Mapping[str, Mapping[str, Any]], pairs: Sequence[Sequ
     """`[rows, 2]`, and the first row's record. One model must have made them all, from the tokens in `pairs`."""
     if len(rows) != len(pairs):
         raise ValueError(f"Expected one tokenized pair for each of the {len(rows)} rows, got {len(pairs)}.")
-    problems, first, whole = [], None, tokens_digest(ids for pair in pairs for ids in pair)
-    for (name, row), pair in zip(rows.items(), pairs, strict=True):
-        try:
-            record = Record.of(row)
-        except ValueError as error:
-            problems.append(f"{name} {error}")
-            continue
-        first = first or record
+    problems, whole = [], tokens_digest(ids for pair in pairs for ids in pair)
+    records = [Record.of(row, place) for place, row in rows.items()]
+    for (place, row), record, pair in zip(rows.items(), records, pairs, strict=True):
         if not has_logprobs(row):
-            problems.append(f"{name} has no log-probs in {LOGPROBS.chosen} and {LOGPROBS.rejected}.")
+            problems.append(f"{place} {NO_LOGPROBS}.")
         elif record.identity and record.tokens_sha256 != row_digest(*pair):
-            problems.append(f"{name} has other tokens now than when it was scored.")
+            problems.append(f"{place} {OTHER_TOKENS}.")
         elif record.format_version == 1 and record.tokens_sha256 != whole:
-            problems.append(f"{name} has format 1, and the rows are no longer those of its whole file.")
-        elif not first.has_model_of(record):
-            problems.append(f"{name} was scored by another model than the first row.")
+            problems.append(f"{place} has format 1, and the rows are no longer those of its whole file.")
+        elif not records[0].has_model_of(record):
+            problems.append(f"{place} was scored by another model than the first row.")
     refuse_rows(problems, "Run `fastpref score` on the rows again.")
     values = [[float(row[name]) for name in LOGPROBS[:2]] for row in rows.values()]
-    return torch.tensor(values).view(-1, 2), first or Record()
+    return torch.tensor(values).view(-1, 2), records[0] if records else Record()
