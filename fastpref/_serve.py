@@ -3,11 +3,14 @@
 import importlib
 import os
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from fastpref._trainers.report import say, say_stock
+from fastpref._trainers.seams import around
 
-_ADAPTERS = {"llamafactory": "fastpref._llamafactory", "swift": "fastpref._swift", "trl": "fastpref.trl"}
+_ADAPTERS = {"llamafactory": "fastpref._llamafactory", "swift": "fastpref._swift", "trl": "fastpref.trl._patch"}
 
 
 def serve_trainer(trainer: Any) -> None:
@@ -28,9 +31,21 @@ def serve_trainer(trainer: Any) -> None:
 
 def _patch(trainer: Any, **options: str) -> None:
     adapter = _adapter_of(type(trainer))
-    with warnings.catch_warnings():  # the line after the first step gives the same reason
+    if adapter.__name__ == _ADAPTERS["trl"] and adapter.is_better_patched_later(trainer):
+        around(trainer.callback_handler, "on_train_begin", partial(_on_train_begin, trainer))
+        return
+    with warnings.catch_warnings():  # the adapter's own line gives the same reason
         warnings.filterwarnings("ignore", ".*(runs this trainer unpacked|without shared prompts)")
         adapter.patch(trainer, pack=_pack(), **options)
+
+
+def _on_train_begin(trainer: Any, handler: object, begin: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    serve_trainer(trainer)
+    # ZeRO-3 would prefetch by our trial's pass, and TRL's own fused head fails on a weight that was prefetched.
+    offload = getattr(getattr(trainer.model_wrapped, "optimizer", None), "parameter_offload", None)
+    if offload is not None and offload.get_param_coordinator().is_record_trace():
+        offload.get_param_coordinator()._invalidate_trace()
+    return begin(*arguments, **keywords)
 
 
 def serve_openrlhf(actor: Any) -> None:

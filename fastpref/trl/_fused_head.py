@@ -63,10 +63,10 @@ def fuse_head(trainer: Any, core: Any, settings: Settings, *, stats: bool) -> No
     _answer_flag(core, "fused_lm_head", answer, trainer.accelerator)
 
 
-def handle_of(trainer: Any, core: Any) -> ModelHandle:
+def handle_of(trainer: Any, model: Any) -> ModelHandle:
     if kind_of(trainer) == "RewardTrainer":
-        return ModelHandle.of(core.base_model)._replace(headless=True)
-    return ModelHandle.of(core)._replace(float32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False))
+        return ModelHandle.of(ModelHandle.of(model).core.base_model)._replace(headless=True)
+    return ModelHandle.of(model)._replace(float32_head=getattr(trainer.args, "cast_lm_head_to_fp32", False))
 
 
 def _answer(options: dict[str, Any], how: dict[str, Any], float32_head: bool, call: _Call) -> FusedOutput:

@@ -11,11 +11,20 @@ from fastpref._common.checks import check_number
 from fastpref._engine.backends import BackendName
 from fastpref._trainers.report import show_saving
 from fastpref._trainers.seams import around
-from fastpref.hf._adapter import CARRY_MIB, TALLY, ModelHandle, Pack, findings_for, head_of, transform_of
+from fastpref.hf._adapter import (
+    CARRY_MIB,
+    TALLY,
+    ModelHandle,
+    Pack,
+    check_pack,
+    findings_for,
+    head_layers,
+    transform_of,
+)
 from fastpref.trl._fused_head import fuse_head, handle_of, pack_classifier, pools_last_token
 from fastpref.trl._methods import method_obstacles, offers_methods, redirect_methods
 from fastpref.trl._own_losses import own_loss_obstacles, replace_loss, teachers_of
-from fastpref.trl._references import Reference, reference_obstacles, use_precomputed
+from fastpref.trl._references import Reference, reference_obstacles, takes_precomputed, use_precomputed
 from fastpref.trl._rewards import adopt_reward_models
 from fastpref.trl._settings import (
     OWN_LOSS_KINDS,
@@ -77,17 +86,22 @@ def patch(
     """
     Options(workspace_mib=workspace_mib, backend=backend)
     check_number("carry_mib", carry_mib, least=0)
-    if not isinstance(pack, bool) and pack != "auto":
-        raise TypeError(f"pack must be True, False or 'auto', got {pack!r}.")
-    install(
-        trainer,
-        Settings(bool(pack), workspace_mib, backend, reference=reference, carry_mib=carry_mib),
-        must_pack=pack is True,
-    )
+    check_pack(pack)
+    settings = Settings(bool(pack), workspace_mib, backend, reference=reference, carry_mib=carry_mib)
+    install(trainer, settings, must_pack=pack is True)
     saving = show_saving(trainer, settings_of(trainer).pack, settings_of(trainer).unpacked_for)
     if kind_of(trainer) == "RewardTrainer" and not saving.pack:
         saving.decline(f"it has no vocabulary to fuse, and {saving.unpacked_for}")
     return trainer
+
+
+def is_better_patched_later(trainer: Any) -> bool:
+    """A sharded model can be tried only once training begins. By then it is too late to change the data."""
+    return _is_sharded(trainer) and not trainer.is_in_train and not takes_precomputed(trainer)
+
+
+def _is_sharded(trainer: Any) -> bool:
+    return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
 
 
 def install(trainer: Any, settings: Settings, *, must_pack: bool = True) -> None:
@@ -112,14 +126,13 @@ def _attach(trainer: Any, settings: Settings, must_pack: bool) -> None:
     for obstacle, applies in obstacles.items():
         if applies:
             raise ValueError(f"fastpref.trl.patch does not support {obstacle}.")
-    models = (trainer.model, getattr(trainer, "ref_model", None), *teachers_of(trainer).values())
-    cores = [ModelHandle.of(model).core for model in models if model is not None]
-    handles = [handle_of(trainer, core) for core in cores]
-    can_run = not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)  # those only once training starts
+    models: list[Any] = [trainer.model, getattr(trainer, "ref_model", None), *teachers_of(trainer).values()]
+    models = [model for model in models if model is not None]
+    cores, handles = [ModelHandle.of(x).core for x in models], [handle_of(trainer, x) for x in models]
     with trainer.accelerator.autocast():
         for handle in (each for each in handles if not each.headless):
-            transform_of(handle) if can_run else head_of(handle)
-        reason = _why_not_packed(trainer, handles if can_run else []) if settings.pack else None
+            head_layers(handle) if _is_sharded(trainer) and not trainer.is_in_train else transform_of(handle)
+        reason = _why_not_packed(trainer, [] if _is_sharded(trainer) else handles) if settings.pack else None
     if reason is not None:
         if must_pack:
             raise ValueError(f"fastpref.trl.patch does not support pack=True {reason}.")

@@ -48,6 +48,10 @@ def reference_obstacles(trainer: Any, reference: str) -> dict[str, bool]:
     }
 
 
+def takes_precomputed(trainer: Any) -> bool:
+    return _has_scored_columns(trainer) or getattr(trainer.args, "precompute_ref_log_probs", False)
+
+
 def use_precomputed(trainer: Any) -> None:
     """Take the reference log-probs from the data set if it has them, or compute the trainer's own again."""
     rows, reference = vars(trainer).get("_fastpref_scored_rows"), settings_of(trainer).reference

@@ -13,7 +13,7 @@ from fastpref import hf
 from fastpref.hf._compat import IS_VERSION_4
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._scoring.batching import batches_within
-from fastpref.hf._scoring.heads import backbone_states, score_sequences
+from fastpref.hf._scoring.heads import backbone_states
 from fastpref.hf._tree.known import describe
 from tests.support.helpers import assert_gradient, assert_values
 from tests.support.models import V, snapshot, tiny_llava, with_lora
@@ -304,6 +304,6 @@ def test_batches_within_a_budget(family):
     assert sorted(row for batch in batches for row in batch) == list(range(len(rows)))
     assert len(batches) <= (4 if family == "llama" else 9)
     for batch in batches:
-        own = [rows[row] for row in batch]
-        shapes = fed(handle.core, lambda own=own: score_sequences(handle, own, [1] * len(own), {}, stats=False))
+        own = hf.pack_groups([rows[row][:1] for row in batch], [[rows[row][1:]] for row in batch])
+        shapes = fed(handle.core, lambda own=own: hf.group_logprobs(handle.core, own))
         assert np.prod(shapes, 1).sum() <= 50

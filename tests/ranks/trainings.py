@@ -14,6 +14,7 @@ from accelerate.state import AcceleratorState, PartialState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fastpref
+from fastpref._serve import serve_trainer
 from fastpref.hf._adapter import TALLY
 from tests.ranks import scored_rows
 from tests.support.trainers import LONG, ROWS, assert_same_logs, build, logs_of, with_system_prompt
@@ -68,10 +69,19 @@ def main(strategy, folder):
     patched = packed("patched", **saving)
     assert_same_logs(logs_of(patched), stock)
     assert_sharded(patched, strategy)
-    resumed = logs_of(packed("resumed", **saving), str(folder / "patched" / "run" / "checkpoint-1"))
+    serve_trainer(served := trainer("resumed", **saving))  # as under `fastpref run`
+    resumed = logs_of(served, str(folder / "patched" / "run" / "checkpoint-1"))
+    last = served.state.log_history[2]
+    assert last["fastpref/tokens_fed"] < last["fastpref/tokens_padded"]
     for step in (1, 2, 4):  # the two steps after the checkpoint, and the evaluation
         counts = {name: stock[step][name] for name in stock[step] if name.endswith("num_tokens")}  # TRL restarts it
         assert resumed[step] | counts == pytest.approx(stock[step], rel=2e-4, abs=2e-5)
+
+    refused = trainer("refused", max_steps=1)
+    refused.model.lm_head.register_forward_hook(lambda head, states, logits: logits.roll(1, -1))
+    serve_trainer(refused)
+    refused.train()
+    assert "fastpref/tokens_fed" not in refused.state.log_history[0]
 
     unset_hf_deepspeed_config()
     rows = scored_rows.scored_rows(folder / "stock" / "model", folder)

@@ -48,12 +48,8 @@ def with_head_replaced(
         with torch.autocast(hidden.device.type, enabled=False):
             return replacement(_head_input(handle, layer, hidden.float()))
 
-    layers = _layers(handle, head_of(handle))
-    if not (handle.float32_head or all(map(_has_own_forward, layers))):
-        raise refusal(handle, "has had its forward replaced")
-    output = overriding(
-        overrides, run, [(layer, forward_name(layer), partial(eagerly, forward, layer)) for layer in layers]
-    )
+    replaced = [(layer, forward_name(layer), partial(eagerly, forward, layer)) for layer in head_layers(handle)]
+    output = overriding(overrides, run, replaced)
     if len(calls) != 1:
         raise refusal(handle, f"is called {len(calls)} times in a forward pass, not once")
     return output
@@ -88,6 +84,14 @@ def head_of(handle: ModelHandle) -> Any:
     return head
 
 
+def head_layers(handle: ModelHandle) -> list[nn.Module]:
+    """Those of which a call of the head runs one. What can be refused without running the model is refused here."""
+    layers = _layers(handle, head_of(handle))
+    if not (handle.float32_head or all(map(_has_own_forward, layers))):
+        raise refusal(handle, "has had its forward replaced")
+    return layers
+
+
 def refusal(handle: ModelHandle, reason: str) -> ValueError:
     return ValueError(
         f"fastpref cannot reproduce the head of {handle.name}: it {reason}. Use the model's own logits, or pass "
@@ -96,7 +100,6 @@ def refusal(handle: ModelHandle, reason: str) -> ValueError:
 
 
 def _layers(handle: ModelHandle, head: Any) -> list[nn.Module]:
-    """The layers of which a call of `head` runs one."""
     if _is_peft(head, "peft.utils.other", "ModulesToSaveWrapper"):
         return [
             layer for each in (head.original_module, *head.modules_to_save.values()) for layer in _layers(handle, each)

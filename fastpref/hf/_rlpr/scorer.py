@@ -18,8 +18,8 @@ from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._model.ranks import gathers_weights
 from fastpref.hf._rlpr.text import MODES, Mode, Prompt, TokenizedPrompt
 from fastpref.hf._scoring.batch import PackedBatch
+from fastpref.hf._scoring.batching import score_each, unwrapped
 from fastpref.hf._scoring.functions import group_logprobs
-from fastpref.hf._scoring.inference import score_each, unwrapped
 
 _FORMAT_VERSION = 1
 _SPANS_FIELDS = "_model", "tokenizer", "_temperature", "_aggregation", "_max_length", "_batch_tokens", "_synchronize"

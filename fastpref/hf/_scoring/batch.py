@@ -20,11 +20,6 @@ class Rows(NamedTuple):
     numbers: np.ndarray  # an error names row r as `unit` and `numbers[r]`
     unit: str = "row"
 
-    @classmethod
-    def of(cls, sequences: Sequence[Tokens]) -> "Rows":
-        rows = [token_ids(tokens, f"row {row}") for row, tokens in enumerate(sequences)]
-        return cls(np.concatenate(rows), np.array([len(row) for row in rows]), np.arange(len(rows)))
-
     def split(self) -> list[np.ndarray]:
         return np.split(self.tokens, self.lengths.cumsum())[:-1]
 

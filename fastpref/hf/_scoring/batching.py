@@ -1,18 +1,19 @@
-"""Cut data into packed batches: for a `DataLoader`, or for one step, whose micro-batches carry common prefixes."""
+"""Cut data into packed batches: for a `DataLoader`, for one optimiser step, or for scoring without gradients."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import islice
 from types import TracebackType
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastpref._common.checks import check_integer, check_number
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._model.ranks import largest, replica_groups
+from fastpref.hf._model.ranks import gathers_weights, has_other_ranks, largest, replica_groups
 from fastpref.hf._scoring.batch import PackedBatch, Prompts, as_groups, holds_pairs, pack_pairs, rows_of, select
 from fastpref.hf._tree.carry import CARRY_MIB, Step
 from fastpref.hf._tree.known import findings_for, groups_of
@@ -255,3 +256,38 @@ def batches_within(
             batches.append(unit)
             used = cost([], unit)
     return batches
+
+
+def score_each(
+    model: nn.Module,
+    rows: Sequence[tuple[list[int], list[int]]],
+    score: Callable[[nn.Module, PackedBatch], Tensor],
+    max_tokens: int,
+    *,
+    around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    synchronize: bool = False,
+) -> Tensor:
+    """`[rows]` in float64, on the host: what `score` gives each prompt and its completion, as in evaluation mode.
+
+    The passes carry their prefixes, and run within `around()`. All ranks of a sharded model make as many.
+    """
+    handle, sequences = ModelHandle.of(model), [np.array(prompt + completion) for prompt, completion in rows]
+    batches, found = batches_within(handle, sequences, max_tokens), torch.zeros(len(rows), dtype=torch.float64)
+    if has_other_ranks() and (synchronize or gathers_weights(model)):
+        dist.all_gather_object(counts := [0] * dist.get_world_size(), len(batches))
+        batches += [[]] * (max(counts) - len(batches))
+
+    def run(index: int) -> None:
+        own = [rows[row] for row in batches[index]] or [([0], [0])]
+        batch = PackedBatch([prompt for prompt, _ in own], [[completion] for _, completion in own], "rollout")
+        values = handle.evaluate(lambda: score(unwrapped(model), batch))
+        found[batches[index]] = values[: len(batches[index])].cpu().double()
+
+    with around() if batches else nullcontext():
+        Step([[sequences[row] for row in batch] for batch in batches]).run(run)
+    return found
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Past DDP, a call through which would wait for the other ranks."""
+    return ModelHandle.of(model).root or model

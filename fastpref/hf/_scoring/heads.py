@@ -18,10 +18,9 @@ from fastpref._engine.rows import upload
 from fastpref.hf._model.handle import ModelHandle, without_gradients
 from fastpref.hf._model.overrides import Override, overriding
 from fastpref.hf._model.ranks import gathers_weights, has_other_ranks
-from fastpref.hf._scoring.batch import PackedBatch, Rows, rows_of
-from fastpref.hf._scoring.request import Pack, Request, of_labels, of_last_tokens, of_rows, of_states
+from fastpref.hf._scoring.batch import PackedBatch
+from fastpref.hf._scoring.request import Pack, Request, of_labels, of_last_tokens, of_states
 from fastpref.hf._scoring.run import HeadOutputs, Targets, run
-from fastpref.hf._tree.tree import Tokens
 
 
 def score(request: Request, *, stats: bool, entropy_grad: bool = False) -> HeadOutputs:
@@ -47,16 +46,6 @@ def score_padded(
 ) -> HeadOutputs:
     """`model_stats` for trainer adapters, under a stock trainer's rules. `how` has the options of `of_labels`."""
     return score(of_labels(handle, inputs, labels, stock=True, **how), stats=stats, entropy_grad=entropy_grad)
-
-
-def score_sequences(
-    handle: ModelHandle, sequences: Sequence[Tokens], firsts: Sequence[int], keywords: Mapping[str, Any], *, stats: bool
-) -> HeadOutputs:
-    """The values of `sequences[i][firsts[i]:]`, one row after another. Nothing predicts a very first token."""
-    rows = Rows.of(sequences)
-    counts = rows.lengths - np.array(firsts)
-    request = of_rows(handle, rows, np.arange(counts.max()) < counts[:, None], keywords, True)
-    return score(request._replace(slots=np.arange(len(request.slots)), shape=request.slots.shape), stats=stats)
 
 
 def loss(request: Request, loss_fn: Any, units: Tensor | None, *, entropy: bool) -> HeadOutputs:
@@ -86,8 +75,7 @@ def backbone_states(
     """`[rows, H]`: the state at each row's last token. Without `last`, `[B, T, H]`, and 0 on padding."""
     handle = handle._replace(headless=True)
     if isinstance(batch, PackedBatch):
-        batch.check_turn()
-        request = of_last_tokens(handle, rows_of(batch), {}, pack)
+        request = of_last_tokens(handle, batch, {}, pack)
     else:
         inputs = {"input_ids": batch, "attention_mask": attention_mask}
         request = of_states(handle, inputs, last=last, pack=pack, stock=stock)

@@ -5,7 +5,7 @@ A *slot* is an index into the call's flattened result, and a *place* one into th
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 import numpy as np
 import torch
@@ -101,17 +101,17 @@ def of_arguments(
         raise TypeError(
             "A PackedBatch scores its completions, and has no padding. Leave out labels and attention_mask."
         )
-    batch.check_turn()
-    return of_rows(handle, rows_of(batch), batch.mask.numpy(), keywords, True if pack is None else pack, **by_token)
+    return _of_completions(handle, batch, keywords, True if pack is None else pack, by_token)
 
 
-def of_rows(
-    handle: ModelHandle, rows: Rows, mask: np.ndarray, keywords: Mapping[str, Any], pack: Pack, **by_token: Any
+def _of_completions(
+    handle: ModelHandle, batch: PackedBatch, keywords: Mapping[str, Any], pack: Pack, by_token: dict[str, Any]
 ) -> Request:
-    """For the log-probs of each row's last tokens, as many as its row of `mask` has, and laid out like `mask`."""
+    """For their log-probs, laid out like the batch's mask."""
     if given := [name for name, x in keywords.items() if isinstance(x, Tensor)]:
         raise ValueError(f"Lists of token ids have no place for {given[0]}. Give a padded batch to model_logprobs.")
-    counts, request = mask.sum(1), of_last_tokens(handle, rows, keywords, pack)
+    request, mask = of_last_tokens(handle, batch, keywords, pack), batch.mask.numpy()
+    rows, counts = cast(Rows, request.rows), mask.sum(1)
     targets = ranges(rows.lengths.cumsum() - counts, counts)
     kept = rows.tokens[targets] != request.ignore_index
     request = request._replace(
@@ -121,9 +121,10 @@ def of_rows(
     return _with_ids(request, {name: x.cpu() for name, x in by_token.items()})
 
 
-def of_last_tokens(handle: ModelHandle, rows: Rows, keywords: Mapping[str, Any], pack: Pack) -> Request:
+def of_last_tokens(handle: ModelHandle, batch: PackedBatch, keywords: Mapping[str, Any], pack: Pack) -> Request:
     """For the state at each row's last token."""
-    parts = _split(keywords, pack)
+    batch.check_turn()
+    parts, rows = _split(keywords, pack), rows_of(batch)
     _check_context(handle, rows.lengths, rows.unit, rows.numbers)
     ends, padded = rows.lengths.cumsum() - 1, (len(rows.lengths), int(rows.lengths.max(initial=0)))
     return Request(handle, rows, ends, np.arange(len(ends)), ends[:0], ends.shape, handle.device, *parts, padded, pack)
