@@ -124,6 +124,7 @@ def test_top_k_distillation(pack):
         (lambda m: hf.model_divergence(with_lora(m, bias="all"), None, IDS, LABELS), "own biases"),
         (lambda m: hf.model_gather_logprobs(m, IDS, IDS[..., None]), r"must be \[4, 7, K\]"),
         (lambda m: hf.model_gather_logprobs(m, IDS, torch.tensor([3, -5]).expand(4, 7, 2)), "Id -5"),
+        (lambda m: hf.model_gather_logprobs(m, IDS, torch.full((4, 7, 2), -5)), "Id -5"),
     ],
 )
 def test_bad_input(call, message):

@@ -383,8 +383,7 @@ def model_gather_logprobs(
     ids, labels = ids.long().masked_fill(ids == ignore_index, -1), None
     if not is_packed:  # any of a position's ids serves as its label
         ids = nn.functional.pad(ids, (0, 0, 1, 0), value=-1)
-        largest = nn.functional.pad(ids, (0, 1), value=-1).amax(2)
-        labels = largest.masked_fill(largest < 0, ignore_index)
+        labels = nn.functional.pad(ids, (0, 1)).amax(2).masked_fill((ids == -1).all(2), ignore_index)
     found: Any = score(of_arguments(model, input_ids, labels, attention_mask, pack, options, ids=ids), stats=False)
     return HeadOutputs([found.gathered], found.aux_loss).as_logprobs()
 
