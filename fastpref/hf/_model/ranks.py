@@ -14,8 +14,13 @@ def has_other_ranks() -> bool:
 
 
 def gathers_weights(module: nn.Module) -> bool:
-    """Whether each call gathers weights from other ranks: under ZeRO-3, or as an FSDP unit of its own."""
-    if not has_other_ranks():
+    """Whether each call gathers weights from other ranks."""
+    return has_other_ranks() and is_sharded(module)
+
+
+def is_sharded(module: Any) -> bool:
+    """Under ZeRO-3 or FSDP, which free a weight after its use even in a single process."""
+    if not (dist.is_available() and dist.is_initialized()):
         return False
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fastpref._api.divergence import divergence_loss_of, divergence_of
@@ -17,7 +16,7 @@ from fastpref._common.types import DivergenceKind, TokenDivergence
 from fastpref._engine.rows import upload
 from fastpref.hf._model.handle import ModelHandle, without_gradients
 from fastpref.hf._model.overrides import Override, overriding
-from fastpref.hf._model.ranks import gathers_weights, has_other_ranks
+from fastpref.hf._model.ranks import is_sharded
 from fastpref.hf._scoring.batch import PackedBatch
 from fastpref.hf._scoring.request import Pack, Request, of_labels, of_last_tokens, of_states
 from fastpref.hf._scoring.run import HeadOutputs, Targets, run
@@ -97,8 +96,7 @@ class Teacher(NamedTuple):
 
 def teacher_of(request: Request, *, without_adapters: bool = False) -> Teacher:
     kept: list[Inputs] = []
-    is_lent = dist.is_available() and dist.is_initialized()
-    is_lent = is_lent and (not has_other_ranks() or gathers_weights(request.handle.forward))  # type: ignore[arg-type]
+    is_lent = is_sharded(request.handle.forward)
 
     def keep(inputs: Inputs, targets: Targets) -> list[Tensor]:
         weight, bias = inputs.weight.detach(), None if inputs.bias is None else inputs.bias.detach()
