@@ -2,14 +2,13 @@ import importlib.util
 
 import pytest
 
-from tests.support.helpers import torchrun
+from tests.support.forks import two_ranks
 
 pytestmark = pytest.mark.slow
 
 
 def run(*scenarios, **environment):
-    done = torchrun("tests/ranks/models.py", *scenarios, **environment)
-    assert done.stdout.count("passed") == 2 * len(scenarios)
+    assert two_ranks("tests/ranks/models.py", *scenarios, **environment).count("passed") == 2 * len(scenarios)
 
 
 def test_ddp_and_fsdp2():
@@ -22,4 +21,4 @@ def test_vocabulary_parallel_and_global_statistics():
 
 @pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
 def test_zero_3():
-    run("zero_3", DS_ACCELERATOR="cpu")
+    run("zero_3")

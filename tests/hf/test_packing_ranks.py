@@ -4,15 +4,15 @@ import importlib.util
 
 import pytest
 
-from tests.support.helpers import torchrun
+from tests.support.forks import two_ranks
 
 pytestmark = pytest.mark.slow
 
 
 def test_ddp_and_fsdp2():
-    assert torchrun("tests/ranks/packing.py", "ddp_and_fsdp2").stdout.count("passed") == 2
+    assert two_ranks("tests/ranks/packing.py", "ddp_and_fsdp2").count("passed") == 2
 
 
 @pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
 def test_zero_3():
-    assert torchrun("tests/ranks/packing.py", "under_zero_3", DS_ACCELERATOR="cpu").stdout.count("passed") == 2
+    assert two_ranks("tests/ranks/packing.py", "under_zero_3").count("passed") == 2

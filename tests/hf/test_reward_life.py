@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 import fastpref
 from fastpref import hf
 from fastpref._tools.tiny import byte_tokenizer
-from tests.support.helpers import ROOT, assert_gradient, assert_values, torchrun
+from tests.support.forks import two_ranks
+from tests.support.helpers import ROOT, assert_gradient, assert_values
 from tests.support.models import tiny, with_lora
 
 IDS = torch.tensor([[5, 6, 7, 1], [8, 9, 3, 1]])
@@ -369,5 +370,4 @@ def test_qlora(base, tmp_path, way):
 @pytest.mark.slow
 def test_in_two_processes(base):
     strategies = ["fsdp2", *(["zero3"] if importlib.util.find_spec("deepspeed") else [])]
-    done = torchrun(ROOT / "tests" / "ranks" / "reward.py", base, *strategies, DS_ACCELERATOR="cpu")
-    assert done.stdout.count("passed") == 2
+    assert two_ranks("tests/ranks/reward.py", base, *strategies).count("passed") == 2

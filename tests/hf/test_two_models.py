@@ -10,7 +10,8 @@ import fastpref
 from fastpref import hf
 from fastpref._tools.verify.cases import schedules_run
 from tests.hf.test_model_loss import PAIR_OF_ROW, ROWS, assert_same_gradients, at_labels, batch, one_by_one
-from tests.support.helpers import assert_gradient, assert_values, torchrun
+from tests.support.forks import two_ranks
+from tests.support.helpers import assert_gradient, assert_values
 from tests.support.models import V, snapshot, tiny, with_lora
 
 IDS, LABELS, MASK = batch(left=(0, 2, 1, 0))
@@ -135,5 +136,4 @@ def test_bad_input(call, message):
 @pytest.mark.slow
 def test_two_ranks(tmp_path):
     strategies = ["ddp", "fsdp2", *(["zero3"] if importlib.util.find_spec("deepspeed") else [])]
-    done = torchrun("tests/ranks/two_models.py", tmp_path, *strategies, DS_ACCELERATOR="cpu")
-    assert done.stdout.count("passed") == 2 * len(strategies)
+    assert two_ranks("tests/ranks/two_models.py", tmp_path, *strategies).count("passed") == 2 * len(strategies)

@@ -7,7 +7,8 @@ import torch
 
 import fastpref
 from fastpref._tools.tiny import byte_tokenizer, random_llama
-from tests.support.helpers import ROOT, torchrun
+from tests.support.forks import two_ranks
+from tests.support.helpers import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 LAUNCHED = ("# torchrun", "# deepspeed")  # the second kind is run by test_openrlhf.py
@@ -51,7 +52,7 @@ def test_the_recipes_for_two_processes_run(recipes, tmp_path, page):
     end = "print('finished', flush=True)\n__import__('os')._exit(0)"  # as in ranks/models.py
     for recipe in (source for source in others if source.startswith("# torchrun")):
         (script := tmp_path / "train.py").write_text(start + recipe + end, encoding="utf-8")
-        assert torchrun(script).stdout.count("finished") == 2
+        assert two_ranks(script).count("finished") == 2
 
 
 def test_the_api_page_lists_every_public_name():

@@ -9,7 +9,7 @@ import torch
 
 import fastpref
 from fastpref import hf
-from tests.support.helpers import torchrun
+from tests.support.forks import two_ranks
 from tests.support.rlpr import (
     assert_baselines_resume,
     assert_same_update,
@@ -241,4 +241,4 @@ def test_the_filter_resumes(tmp_path):
 
 def test_two_processes(tmp_path):
     strategies = ["fsdp2", *(["zero3"] if importlib.util.find_spec("deepspeed") else [])]
-    assert torchrun("tests/ranks/rlpr.py", tmp_path, *strategies, DS_ACCELERATOR="cpu").stdout.count("passed") == 2
+    assert two_ranks("tests/ranks/rlpr.py", tmp_path, *strategies).count("passed") == 2

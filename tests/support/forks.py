@@ -1,0 +1,97 @@
+"""Two ranks that start at once, where `torchrun` spends twenty seconds on imports.
+
+As a script, this imports the libraries, and then forks for each line of its input. It imports nothing of ours and runs
+no model, so each fork begins clean. Each rank has a server of its own, so that their hashes and addresses differ.
+"""
+
+import contextlib
+import functools
+import gc
+import json
+import multiprocessing
+import os
+import runpy
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+_LIBRARIES = [
+    "from transformers import LlamaForCausalLM, Trainer",
+    "from trl import DPOTrainer, GRPOTrainer",
+    "import deepspeed",
+    "import peft",
+    "import pytest",
+]
+# These are read on import.
+_SETTINGS = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
+_FIRST_ENVIRONMENT = dict(os.environ)
+
+
+def two_ranks(script, *arguments, **environment):
+    """Run a script in two processes on the CPU, with `torchrun`'s variables. Returns what both printed."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    servers, running, status = [_server(rank) for rank in "01"], {}, 0
+    with tempfile.TemporaryDirectory() as folder:
+        logs = [Path(folder, rank) for rank in "01"]
+        try:
+            for server, log in zip(servers, logs, strict=True):
+                own = environment | {"RANK": log.name, "LOCAL_RANK": log.name}
+                server.stdin.write(json.dumps([[script, *arguments], own, log], default=str).encode() + b"\n")
+                running[server.stdout] = int(server.stdout.readline())
+            while running and status == 0 and (ended := select.select(running, [], [], 600)[0]):
+                status = int(ended[0].readline())
+                del running[ended[0]]
+        finally:
+            for replies, process in running.items():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGKILL)
+                replies.readline()
+        printed = [log.read_text(encoding="utf-8") for log in logs]
+    assert (status, running) == (0, {}), "\n\n".join(text[-4000:] for text in printed)
+    return "".join(printed)
+
+
+@functools.cache
+def _server(rank):
+    """It ends with its input, and so with this process."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    return subprocess.Popen([sys.executable, "-m", __name__], cwd=ROOT, env=_FIRST_ENVIRONMENT | _SETTINGS, **pipes)
+
+
+def _serve():
+    """Replies to each job with the id of its process, and then with its exit status."""
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    gc.disable()
+    for line in _LIBRARIES:
+        with contextlib.suppress(ImportError):
+            exec(line)
+    gc.freeze()  # or each fork's collections would walk and copy all that
+    gc.enable()
+    for line in sys.stdin:
+        (process := multiprocessing.get_context("fork").Process(target=_run, args=json.loads(line))).start()
+        print(process.pid, file=replies, flush=True)
+        process.join()
+        print(process.exitcode, file=replies, flush=True)
+
+
+def _run(words, environment, log):
+    with open(log, "wb") as printed:
+        for stream in (1, 2):
+            os.dup2(printed.fileno(), stream)
+    del os.environ["TRITON_INTERPRET"]  # Triton's own functions have read it, and ours will if `environment` has it
+    os.environ.update(environment)
+    sys.argv[:] = words
+    runpy.run_path(words[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    _serve()
