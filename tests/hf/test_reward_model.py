@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from fastpref import hf
 from fastpref._tools.tiny import byte_tokenizer
-from fastpref.hf._reward import saving
+from fastpref.hf._reward import checkpoints
 from tests.support import families, sweep
 from tests.support.helpers import ROOT, assert_gradient, assert_values
 from tests.support.models import COMMON, tiny
@@ -140,7 +140,7 @@ def test_an_interrupted_save_leaves_the_earlier_one(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(saving, "save_file", interrupted)
+    monkeypatch.setattr(checkpoints, "save_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         reward_model("gpt2").save_pretrained(tmp_path)
     assert torch.equal(hf.RewardModel.from_pretrained(tmp_path)(IDS), model(IDS))

@@ -17,8 +17,8 @@ from fastpref.hf._data.pairs import tokenize_pair
 from fastpref.hf._data.scored import FORMAT_VERSION, Record
 from fastpref.hf._identity import active_adapter, identity_of
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._reward.files import ADAPTER_CONFIG, find, read_tensors
-from fastpref.hf._reward.loading import holds_reward_model
+from fastpref.hf._reward.checkpoints import find, read_tensors
+from fastpref.hf._reward.stored_adapters import ADAPTER_CONFIG, holds_reward_model
 
 Pair = tuple[np.ndarray, np.ndarray, np.ndarray]  # the ids of the prompt, the chosen and the rejected completion
 _RENAME = "Name it with --prompt-column, or pass --prompt-column '' if it is no prompt."

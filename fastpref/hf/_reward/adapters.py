@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastpref.hf._reward.decoder import HEAD_NAMES, State, refuse_tensors, weight_of
+from fastpref.hf._reward.decoders import HEAD_NAMES, State, head_names, refuse_tensors, table_name, weight_of
 
 SETTINGS = "peft_settings"  # the reward model's buffer that holds `AdapterSettings`
 _PREFIX = "base_model.model."
@@ -40,8 +40,8 @@ class AdapterSettings(NamedTuple):
         return cls(path, {name: config.to_dict() for name, config in configs.items()})
 
     @classmethod
-    def decode(cls, tensor: Tensor) -> "AdapterSettings":
-        return cls(**json.loads(bytes(tensor.tolist())))
+    def decode(cls, tensor: Tensor | None) -> "AdapterSettings | None":
+        return None if tensor is None else cls(**json.loads(bytes(tensor.tolist())))
 
     def encode(self) -> Tensor:
         return torch.tensor(list(json.dumps(self._asdict(), default=sorted).encode()), dtype=torch.uint8)
@@ -89,14 +89,14 @@ def merge(module: nn.Module) -> None:
         merge(child)
 
 
-def detach_adapter(settings: AdapterSettings, decoder: Any, head: Tensor, base: str) -> tuple[Any, State]:
+def detach_adapter(settings: AdapterSettings, decoder: Any, head: Tensor) -> tuple[Any, State]:
     """PEFT's configuration and tensors, as a classifier's adapter unless it was made on a `RewardModel`."""
     import peft
 
     name, config = settings.only()
     head_name, task = ("reward_head", None) if settings.path == "backbone" else ("score", "SEQ_CLS")
     kept = [*_without_head(getattr(config, "modules_to_save", None)), head_name]
-    config = dataclasses.replace(config, base_model_name_or_path=base, task_type=task, inference_mode=True)
+    config = dataclasses.replace(config, task_type=task, inference_mode=True)
     config.modules_to_save = kept
     host = _host(decoder, f"{_PREFIX}{settings.path}".rstrip("."))
     host.peft_config = {name: config}
@@ -107,14 +107,12 @@ def attach_adapter(source: object, config: Any, decoder: Any, head: Tensor, tens
     """Put the `tensors` of an adapter's file on `decoder`. Returns the head, which they may adapt, and the settings."""
     import peft
 
-    embeddings = decoder.get_input_embeddings()
-    own_name = next(name for name, module in decoder.named_modules() if module is embeddings)
+    table, size = table_name(decoder), decoder.get_input_embeddings().num_embeddings
     for name, tensor in tensors.items():
-        if f".{without_wrappers(name)}".endswith(f".{own_name}.weight") and len(tensor) != embeddings.num_embeddings:
+        if f".{without_wrappers(name)}".endswith(f".{table}") and len(tensor) != size:
             decoder.resize_token_embeddings(len(tensor), mean_resizing=False)  # tokens were added for training
     host = _host(decoder, path := _decoder_path(decoder, tensors))
-    adapted_head = next((name for name in HEAD_NAMES if any(key.startswith(f"{name}.") for key in tensors)), None)
-    if adapted_head:
+    if adapted_head := next((name.partition(".")[0] for name in head_names(tensors)), None):
         host.add_module(adapted_head, layer := nn.Linear(head.shape[1], 1, bias=False, device="meta"))
         layer.weight = nn.Parameter(head)
     wrapped = _inject(host, config, "default", widen=any(x.dtype == torch.float32 for x in tensors.values()))
@@ -123,7 +121,7 @@ def attach_adapter(source: object, config: Any, decoder: Any, head: Tensor, tens
     except (KeyError, RuntimeError) as error:
         raise ValueError(f"The adapter in {source} does not fit its base model: {error}") from error
     missing = [name for name in report.missing_keys if "default" in name.split(".")]
-    refuse_tensors(source, {"missing": missing, "unexpected": report.unexpected_keys})
+    refuse_tensors(source, missing=missing, unexpected=report.unexpected_keys)
     settings = AdapterSettings(path, {"default": wrapped.peft_config["default"].to_dict()})
     return weight_of(getattr(host, adapted_head)) if adapted_head else head, settings
 
@@ -133,7 +131,7 @@ def attach_state(source: object, settings: AdapterSettings, decoder: Any, state:
     name, config = settings.only()
     _inject(_host(decoder, settings.path), config, name, widen=True)
     report = decoder.load_state_dict(state, strict=False)
-    refuse_tensors(source, {"missing": report.missing_keys, "unexpected": report.unexpected_keys})
+    refuse_tensors(source, missing=report.missing_keys, unexpected=report.unexpected_keys)
 
 
 def base_tensors(state: State, adapters: Collection[str]) -> State:

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from fastpref._losses.margin import scalar_head
 from fastpref.hf._compat import PADDING_REMEDIES
 from fastpref.hf._model.handle import ModelHandle
-from fastpref.hf._reward import adapters, files, loading, saving
+from fastpref.hf._reward import adapters, checkpoints, stored_adapters
 from fastpref.hf._reward.adapters import SETTINGS, AdapterSettings
-from fastpref.hf._reward.decoder import decoder_of, misfit, random_head, refuse_tensors, trained_head, weight_of
-from fastpref.hf._reward.record import Record
+from fastpref.hf._reward.decoders import decoder_of, misfit, random_head, refuse_tensors, trained_head, weight_of
 from fastpref.hf._scoring.batch import PackedBatch, Prompts, as_pairs
 from fastpref.hf._scoring.heads import backbone_states
 from fastpref.hf._tree.known import check_padding
@@ -76,7 +75,7 @@ class RewardModel(nn.Module):
 
     backbone: Any
     reward_head: Any
-    name_or_path: str | None  # where the weights under an adapter are stored
+    name_or_path: str | None = None  # where the weights under an adapter are stored
     base_model_prefix = "backbone"
     accepts_loss_kwargs = False  # so that `Trainer` divides the loss by its accumulation steps
     _keys_to_ignore_on_save = None
@@ -139,12 +138,8 @@ class RewardModel(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The chosen and the rejected rewards, `[B]` each, with no padding and each prompt fed once.
 
-        Under DDP or FSDP, call the wrapped model with a batch from `pack_pairs` instead: its rewards alternate.
-
-        Args:
-            prompts: a list of token ids for each pair, or one batch from `pack_pairs` or `collate_pairs`.
-            chosen: the chosen completion of each prompt, unless `prompts` is a batch.
-            rejected: the rejected ones.
+        The arguments are those of `pair_logprobs`. Under DDP or FSDP, call the wrapped model with a batch from
+        `pack_pairs` instead: its rewards alternate.
 
         Example:
             >>> from fastpref._tools.tiny import random_llama
@@ -159,16 +154,13 @@ class RewardModel(nn.Module):
         """Write `model.safetensors`, which holds the configuration too. An earlier one stays whole until this is.
 
         A model with a PEFT adapter writes only that adapter and the head, in PEFT's format. That is an error if
-        the weights under it are no longer the stored ones.
-
-        Args:
-            folder: made if need be. It must not hold a Transformers model.
+        the weights under it are no longer the stored ones, and so is a `folder` that holds a Transformers model.
         """
         decoder, head = decoder_of(self.backbone), weight_of(self.reward_head)
         if settings := self._adapter_settings():
-            saving.save_adapter(settings, decoder, head, getattr(self, "name_or_path", None), folder)
+            stored_adapters.save_adapter(settings, decoder, head, self.name_or_path, folder)
         else:
-            saving.save_whole(decoder, head, folder)
+            checkpoints.save_whole(decoder, head, folder)
 
     @classmethod
     def from_pretrained(
@@ -199,11 +191,11 @@ class RewardModel(nn.Module):
             ...     torch.equal(RewardModel.from_pretrained(folder)(ids), model(ids))
             True
         """
-        decoder, weight, name, adapter = loading.load(name_or_folder, config, base, dtype)
+        decoder, weight, name, adapter = stored_adapters.load(name_or_folder, config, base, dtype)
         model = cls(decoder)
         assert weight is not None
         if weight.shape != (new := model.reward_head.weight).shape:
-            refuse_tensors(name_or_folder, {"misshapen": [misfit(files.HEAD, weight, new.shape)]})
+            refuse_tensors(name_or_folder, misshapen=[misfit(checkpoints.HEAD, weight, new)])
         model.reward_head.weight = nn.Parameter(weight.detach().to(new.device, dtype))
         model.name_or_path, model._opened_from = name, name_or_folder
         model._keep(adapter)
@@ -229,9 +221,8 @@ class RewardModel(nn.Module):
                 default is the model's or the tokenizer's if that is so, or else a new token.
         """
         tokenizer = stored_tokenizer(self) if tokenizer is None else tokenizer
-        saving.export_classifier(
-            decoder_of(self.backbone), weight_of(self.reward_head), folder, tokenizer, pad_token_id
-        )
+        decoder, head = decoder_of(self.backbone), weight_of(self.reward_head)
+        checkpoints.export_classifier(decoder, head, folder, tokenizer, pad_token_id)
 
     def gradient_checkpointing_enable(
         self, gradient_checkpointing_kwargs: dict[str, Any] | None = None, **layers: Unpack[_CheckpointedLayers]
@@ -277,16 +268,13 @@ class RewardModel(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *others, **options)
 
     def _finish_adapter(self, config: Any, folder: str, auto_mapping_dict: dict[str, str] | None = None) -> None:
-        settings = self._adapter_settings()
-        assert settings is not None
-        saving.finish_adapter(settings, config, decoder_of(self.backbone), self.name_or_path, folder, auto_mapping_dict)
+        settings, decoder = self._adapter_settings(), decoder_of(self.backbone)
+        stored_adapters.write_config(settings, config, decoder, self.name_or_path, folder, auto_mapping_dict)
 
     def _adapter_settings(self) -> AdapterSettings | None:
         """Those on the model itself if PEFT has put any there, or else the ones that were kept."""
-        found = AdapterSettings.find(self, decoder_of(self.backbone))
-        if found is None and adapters.has_adapters(self.backbone) and hasattr(self, SETTINGS):
-            return AdapterSettings.decode(getattr(self, SETTINGS))
-        return found
+        kept = self._buffers.get(SETTINGS) if adapters.has_adapters(self.backbone) else None
+        return AdapterSettings.find(self, decoder_of(self.backbone)) or AdapterSettings.decode(kept)
 
     def _keep(self, settings: AdapterSettings | None) -> None:
         if settings is not None:
@@ -313,7 +301,7 @@ def as_reward_model(module: nn.Module) -> nn.Module | None:
         return None
     name = core.config.name_or_path
     for config in getattr(core, "peft_config", {}).values():
-        record = Record.find(name, config)
+        record = stored_adapters.Record.find(name, config)
         is_lost = "reward_head" in (getattr(config, "modules_to_save", None) or ())  # that class calls it `score`
         if is_lost or (record and (record.quantization or record.differences(decoder_of(core)))):
             raise ValueError(
@@ -322,10 +310,10 @@ def as_reward_model(module: nn.Module) -> nn.Module | None:
             )
         if record:
             return RewardModel(core)
-    if getattr(core.config, files.EXPORTED, False):
+    if getattr(core.config, checkpoints.EXPORTED, False):
         return RewardModel(core)
-    if Path(name, files.WEIGHTS).is_file() and loading.is_ours(*files.read_tensors(name)):  # none of its names fit
-        return RewardModel.from_pretrained(name).to(core.device)
+    if Path(name, checkpoints.WEIGHTS).is_file() and checkpoints.is_ours(*checkpoints.read_tensors(name)):
+        return RewardModel.from_pretrained(name).to(core.device)  # the classifier found none of its names
     return None
 
 
@@ -334,6 +322,6 @@ def stored_tokenizer(model: nn.Module) -> Any:
     own = next(part for part in model.modules() if isinstance(part, RewardModel))
     for source in filter(None, (own._opened_from, own.config.name_or_path)):
         with suppress(OSError):  # the base has moved
-            if any(files.find(source, name) for name in ("tokenizer_config.json", "tokenizer.json")):
+            if any(checkpoints.find(source, name) for name in ("tokenizer_config.json", "tokenizer.json")):
                 return transformers.AutoTokenizer.from_pretrained(source)
     return None
