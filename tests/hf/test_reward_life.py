@@ -324,6 +324,20 @@ def test_a_damaged_or_orphaned_adapter_is_refused(base, tmp_path):
         load(folder, base=base)
 
 
+def test_an_adapter_is_not_lost_in_offloaded_layers(base, tmp_path):
+    def offloaded(part):
+        places = dict.fromkeys(["embed_tokens", "rotary_emb", "norm", "layers.0", "layers.1"], "cpu") | {part: "disk"}
+        places = {f"model.{name}": place for name, place in places.items()} | {"lm_head": "cpu"}
+        return language_model(base, device_map=places, offload_folder=tmp_path / "off")
+
+    (model := hf.RewardModel(with_lora(language_model(base)))).save_pretrained(folder := tmp_path / "adapter")
+    assert_values(load(folder, base=offloaded("norm")).merge_and_unload()(IDS), model(IDS))
+    with pytest.raises(ValueError, match="offloaded layers"):
+        load(folder, base=offloaded("layers.1"))
+    with pytest.raises(ValueError, match="offloaded layers"):
+        hf.RewardModel(with_lora(offloaded("layers.1"))).merge_and_unload()
+
+
 def test_a_state_dict_without_the_adapter_s_settings_still_loads():
     source, target = (hf.RewardModel(with_lora(tiny())) for _ in range(2))
     target.load_state_dict(dict(source.named_parameters()))

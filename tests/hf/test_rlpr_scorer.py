@@ -220,6 +220,11 @@ def test_every_way_that_trl_s_chat_templates_begin_a_reply():
     assert len(set(starts.values())) == 3
 
 
+def test_synchronize_needs_no_process_group(model):
+    scorer = hf.RLPRScorer(model, byte_tokenizer(), synchronize=True)
+    assert_values(scorer.baselines(["R"], ["1"]), [plain(model, byte_tokenizer(), "R ", "1")], 1e-6)
+
+
 def test_a_batch_with_nothing_to_score_is_reported(model):
     with pytest.warns(UserWarning, match="No response in this batch can be scored.*<think>, </think>, <answer>"):
         hf.RLPRScorer(model, byte_tokenizer())(["Q"], [["1", "<answer>1</answer>"]], ["1"])

@@ -60,6 +60,14 @@ def has_adapters(module: nn.Module) -> bool:
     return any(type(part).__module__.startswith("peft.") for part in module.modules())
 
 
+def refuse_offloaded(module: nn.Module) -> None:
+    """The weights of such a layer are placeholders, and whatever is written to them is lost in silence."""
+    adapted = (layer for layer in module.modules() if layer._modules.keys() & {"base_layer", "original_module"})
+    parts = (part for layer in adapted for part in layer.modules())
+    if any(getattr(getattr(part, "_hf_hook", None), "offload", False) for part in parts):
+        raise ValueError("An adapter cannot be loaded or merged into offloaded layers. Load the model on one device.")
+
+
 def train_head_with_adapter(model: Any, configs: dict[str, Any]) -> None:
     """Called when PEFT has wrapped a reward model. It would leave the head frozen, and out of the adapter's file."""
     from peft.utils import ModulesToSaveWrapper
@@ -150,7 +158,9 @@ def _inject(host: nn.Module, config: Any, name: str, *, widen: bool) -> Any:
     _check_self_contained(config)
     config.inference_mode, config.task_type = False, None
     config.modules_to_save = _without_head(getattr(config, "modules_to_save", None)) or None
-    return peft.PeftModel(host, config, name, autocast_adapter_dtype=widen)
+    wrapped = peft.PeftModel(host, config, name, autocast_adapter_dtype=widen)
+    refuse_offloaded(host)
+    return wrapped
 
 
 def _host(decoder: Any, path: str) -> Any:

@@ -204,6 +204,7 @@ class RewardModel(nn.Module):
     def merge_and_unload(self) -> "RewardModel":
         """Fold the PEFT adapters into the weights, in place, and return this model. Without any, nothing changes."""
         if adapters.has_adapters(self):
+            adapters.refuse_offloaded(self)
             self.backbone = decoder_of(self.backbone)
             adapters.merge(self)
             for module in self.modules():
