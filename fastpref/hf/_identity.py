@@ -87,7 +87,7 @@ def identity_of(model: nn.Module, adapter: str | None = None) -> Identity:
 
 
 def active_adapter(model: nn.Module) -> str | None:
-    found = (getattr(layer, "active_adapters", ()) for layer in _peft_layers(model))
+    found = (getattr(layer, "active_adapters", ()) for layer in peft_layers(model))
     return next((name for names in found for name in names), None)
 
 
@@ -122,10 +122,11 @@ def _tensors(
                 is_unused = path.startswith(replaced) or not others.isdisjoint(path.split(".")) or name in unsaved
                 if not (is_unused or id(tensor) in seen or tensor.dtype == torch.bool or name.endswith(_DERIVED)):
                     seen.add(id(tensor))
-                    yield path.split("."), module, _whole(module, name, tensor)
+                    yield path.split("."), module, whole_tensor(module, name, tensor)
 
 
-def _whole(module: Any, name: str, tensor: Any) -> Any:
+def whole_tensor(module: Any, name: str, tensor: Any) -> Any:
+    """The values of `module`'s tensor of this name, even if it is sharded or offloaded."""
     if hasattr(tensor, "ds_id"):
         import deepspeed
 
@@ -163,13 +164,13 @@ def _config_of(module: nn.Module) -> Any:
 
 def _adapters(model: nn.Module) -> dict[str, Any]:
     """Each adapter's configuration. Layers that were taken out of PEFT's wrapper know only the names."""
-    named = dict.fromkeys(name for layer in _peft_layers(model) for name in getattr(layer, "active_adapters", ()))
+    named = dict.fromkeys(name for layer in peft_layers(model) for name in getattr(layer, "active_adapters", ()))
     return named | {
         name: own for module in model.modules() for name, own in vars(module).get("peft_config", {}).items()
     }
 
 
-def _peft_layers(model: nn.Module) -> list[nn.Module]:
+def peft_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__module__.startswith("peft.")]
 
 

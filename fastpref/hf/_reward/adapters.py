@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastpref.hf._identity import peft_layers
 from fastpref.hf._reward.decoders import HEAD_NAMES, State, head_names, refuse_tensors, table_name, weight_of
 
 SETTINGS = "peft_settings"  # the reward model's buffer that holds `AdapterSettings`
@@ -31,7 +32,7 @@ class AdapterSettings(NamedTuple):
     def find(cls, model: nn.Module, decoder: nn.Module) -> "AdapterSettings | None":
         """From the innermost part of `model` that PEFT has wrapped."""
         owners = [module for module in model.modules() if "peft_config" in vars(module)]
-        if not owners or not has_adapters(decoder):
+        if not owners or not peft_layers(decoder):
             return None
         configs: Any = owners[-1].peft_config
         for config in configs.values():
@@ -54,10 +55,6 @@ class AdapterSettings(NamedTuple):
             raise ValueError(f"A checkpoint holds one adapter, not {list(self.configs)}. Merge or delete the others.")
         ((name, fields),) = self.configs.items()
         return name, peft.PeftConfig.from_peft_type(**fields)
-
-
-def has_adapters(module: nn.Module) -> bool:
-    return any(type(part).__module__.startswith("peft.") for part in module.modules())
 
 
 def refuse_offloaded(module: nn.Module) -> None:

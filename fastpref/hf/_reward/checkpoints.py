@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
+from fastpref.hf._identity import peft_layers
 from fastpref.hf._reward import adapters, decoders
 from fastpref.hf._reward.decoders import State, plain_name
 
@@ -200,7 +201,7 @@ def _padding(config: Any, tokenizer: Any, given: int | None) -> tuple[int | None
 
 
 def _state(decoder: Any) -> State:
-    if adapters.has_adapters(decoder):
+    if peft_layers(decoder):
         raise ValueError(f"This reward model has a PEFT adapter, which a whole checkpoint cannot hold. {MERGE}")
     refuse_sharded(decoder)
     state = decoder.state_dict()

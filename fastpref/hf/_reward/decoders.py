@@ -8,7 +8,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from transformers.integrations import deepspeed, is_fsdp_enabled
 
 from fastpref._common.dtensor import is_distributed
+from fastpref.hf._identity import whole_tensor
 from fastpref.hf._model.handle import ModelHandle
 
 State = dict[str, Tensor]
@@ -76,13 +76,8 @@ def weight_of(head: Any) -> nn.Parameter:
     if hasattr(head, "base_layer"):
         (head := copy.deepcopy(head)).merge()
     weight = head.weight
-    if hasattr(weight, "ds_id"):
-        from deepspeed import zero
-
-        with zero.GatheredParameters([weight]):
-            return nn.Parameter(weight.data.clone())
-    if weight.is_meta and hasattr(head, "_hf_hook"):
-        return nn.Parameter(head._hf_hook.weights_map["weight"].clone())
+    if hasattr(weight, "ds_id") or (weight.is_meta and hasattr(head, "_hf_hook")):
+        return nn.Parameter(whole_tensor(head, "weight", weight).clone())
     return weight if weight.requires_grad else nn.Parameter(weight.clone())
 
 
@@ -162,19 +157,19 @@ def build_decoder(source: object, config: Any, state: State, dtype: torch.dtype 
     pooler (BERT), an encoder (BART) or a vision tower.
     """
     causal, bare = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING
-    build = partial(strictly, source=source, state=state, prefix=prefix, dtype=dtype or main_dtype(state), **how)
+    how["dtype"] = dtype or main_dtype(state)
     for kind in [causal[family] for family in _families(config.model_type) if family in causal][:1]:
         own = config if isinstance(config, kind.config_class) else config.get_text_config()
         if isinstance(own, kind.config_class):
             with torch.device("meta"):
                 decoder = decoder_of(kind(copy.deepcopy(own)))
             if decoder.state_dict().keys() == state.keys() or type(config) not in bare:
-                options = {"add_pooling_layer": any(name.startswith("pooler.") for name in state)}
-                may_pool = options.keys() <= inspect.signature(type(decoder)).parameters.keys()
-                return build(type(decoder), config=decoder.config, **options if may_pool else {})
+                if "add_pooling_layer" in inspect.signature(type(decoder)).parameters:
+                    how["add_pooling_layer"] = any(name.startswith("pooler.") for name in state)
+                return strictly(type(decoder), source, state, prefix, config=decoder.config, **how)
     if type(config) not in bare:
         raise ValueError(f"Transformers has no decoder for {type(config).__name__}. Register one with AutoModel.")
-    return build(bare[type(config)], config=config)
+    return strictly(bare[type(config)], source, state, prefix, config=config, **how)
 
 
 def strictly(kind: Any, source: object, state: State | None = None, prefix: str = "", **how: Any) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fastpref._losses.margin import scalar_head
 from fastpref.hf._compat import PADDING_REMEDIES
+from fastpref.hf._identity import peft_layers
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._reward import adapters, checkpoints, stored_adapters
 from fastpref.hf._reward.adapters import SETTINGS, AdapterSettings
@@ -203,7 +204,7 @@ class RewardModel(nn.Module):
 
     def merge_and_unload(self) -> "RewardModel":
         """Fold the PEFT adapters into the weights, in place, and return this model. Without any, nothing changes."""
-        if adapters.has_adapters(self):
+        if peft_layers(self):
             adapters.refuse_offloaded(self)
             self.backbone = decoder_of(self.backbone)
             adapters.merge(self)
@@ -230,9 +231,7 @@ class RewardModel(nn.Module):
     ) -> None:
         """Recompute each layer's activations in backward instead of keeping them.
 
-        Args:
-            gradient_checkpointing_kwargs: for `torch.utils.checkpoint.checkpoint`. The default is not to be reentrant.
-            layers: `every_n_layers` and `offload`, where the installed Transformers has them.
+        The arguments are Transformers' own. The default is not to be reentrant.
         """
         options = gradient_checkpointing_kwargs or {"use_reentrant": False}
         enable = getattr(self.backbone, "activation_checkpointing_enable", self.backbone.gradient_checkpointing_enable)
@@ -253,7 +252,7 @@ class RewardModel(nn.Module):
                 value[key] = config = copy.copy(config)
                 config.save_pretrained = partial(self._finish_adapter, config)  # the last step of PEFT's own save
             adapters.train_head_with_adapter(self, value)
-        if name in ("peft_config", "backbone") and adapters.has_adapters(self.backbone):
+        if name in ("peft_config", "backbone") and peft_layers(self.backbone):
             self._keep(AdapterSettings.find(self, decoder_of(self.backbone)))
 
     def __delattr__(self, name: str) -> None:
@@ -270,11 +269,12 @@ class RewardModel(nn.Module):
 
     def _finish_adapter(self, config: Any, folder: str, auto_mapping_dict: dict[str, str] | None = None) -> None:
         settings, decoder = self._adapter_settings(), decoder_of(self.backbone)
+        assert settings is not None
         stored_adapters.write_config(settings, config, decoder, self.name_or_path, folder, auto_mapping_dict)
 
     def _adapter_settings(self) -> AdapterSettings | None:
         """Those on the model itself if PEFT has put any there, or else the ones that were kept."""
-        kept = self._buffers.get(SETTINGS) if adapters.has_adapters(self.backbone) else None
+        kept = self._buffers.get(SETTINGS) if peft_layers(self.backbone) else None
         return AdapterSettings.find(self, decoder_of(self.backbone)) or AdapterSettings.decode(kept)
 
     def _keep(self, settings: AdapterSettings | None) -> None:

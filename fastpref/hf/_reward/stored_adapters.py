@@ -17,6 +17,7 @@ from fastpref._common.dtensor import is_distributed
 from fastpref.hf._identity import Identity, identity_of
 from fastpref.hf._model.handle import ModelHandle
 from fastpref.hf._reward import adapters, checkpoints, decoders
+from fastpref.hf._reward.adapters import AdapterSettings
 from fastpref.hf._reward.checkpoints import MERGE, Loaded, Location, load_whole, read_tensors
 from fastpref.hf._reward.decoders import is_quantized, main_dtype, tensors_of
 
@@ -68,7 +69,7 @@ class Record(NamedTuple):
         return Identity(**self.base).differences(identity_of(decoder)) if self.base else []
 
 
-def save_adapter(settings: Any, decoder: Any, head: Tensor, base: str | None, folder: Location) -> None:
+def save_adapter(settings: AdapterSettings, decoder: Any, head: Tensor, base: str | None, folder: Location) -> None:
     checkpoints.refuse_sharded(decoder)
     if not base:
         raise ValueError(
@@ -82,7 +83,9 @@ def save_adapter(settings: Any, decoder: Any, head: Tensor, base: str | None, fo
         write_config(settings, config, decoder, base, scratch, config.auto_mapping)
 
 
-def write_config(settings: Any, config: Any, decoder: Any, base: str | None, folder: Location, mapping: Any) -> None:
+def write_config(
+    settings: AdapterSettings, config: Any, decoder: Any, base: str | None, folder: Location, mapping: Any
+) -> None:
     """PEFT's configuration with our record, beside the tensors that we or a `PeftModel` have just saved."""
     config, saved = copy.copy(config), read_tensors(folder, adapter=True)[0]
     held = {adapters.without_wrappers(name).removeprefix(f"{settings.path}.") for name in saved}

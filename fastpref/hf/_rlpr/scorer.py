@@ -118,10 +118,8 @@ class RLPRScorer:
     ) -> RLPRScores:
         """Score each prompt's responses. Tokens that sequences begin with in common are fed to the model once.
 
-        Args:
-            prompts: each as `tokenize` takes it.
-            responses: the same number of texts for each prompt. Decode them with their special tokens.
-            references: the right answer to each prompt.
+        Each prompt is as `tokenize` takes it, and has one reference answer and as many responses as the others. Decode
+        those with their special tokens.
         """
         tokenized = self._tokenize(prompts, references)
         _check_responses(responses, len(prompts))
