@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastpref.kernels.numerics import multiply, narrow, tanh
 from fastpref.kernels.operands import Operands
-from fastpref.kernels.settings import TABLE, Tile, chip_of
+from fastpref.kernels.settings import EXACT, INTERPRETED, TABLE, Tile, chip_of
 
 VARYING = ("n", "vocab_size", "start")
 """Arguments that change with the token count. Triton must not compile a variant for each of their divisibilities."""
@@ -48,10 +48,11 @@ def product_tile(
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
+    DTYPE: tl.constexpr = tl.float32,
 ) -> tl.tensor:
     """`hidden @ weight.T + bias` from (`row`, `column`) on. Columns beyond the edge hold 0."""
     own = column + tl.arange(0, BLOCK_N)
-    product = first_product(bias, own, own < vocab_size, BLOCK_M)
+    product = first_product(bias, own, own < vocab_size, BLOCK_M).to(DTYPE)
     for step in range(tl.cdiv(hidden_size, BLOCK_K)):
         if TMA:
             h, w = hidden.load([row, step * BLOCK_K]), weight.load([column, step * BLOCK_K])
@@ -110,8 +111,10 @@ def tile_for(operands: Operands, *, storing: bool, stats: bool = False) -> Tile:
     return tiles.storing if storing or stats else tiles.summing
 
 
-def tile_for_both(policy: Operands, ref: Operands) -> Tile:
+def tile_for_both(policy: Operands, ref: Operands, *, exact: bool) -> Tile:
     tiles = TABLE[chip_of(policy.hidden.device).family]
+    if exact and not INTERPRETED:
+        return EXACT
     if _needs_small_tiles(policy) or _needs_small_tiles(ref):
         return tiles.small
     has_softcap = policy.tanh_scale is not None or ref.tanh_scale is not None  # whose tanh needs more registers

@@ -10,16 +10,18 @@ _LN2 = tl.constexpr(0.6931471805599453)
 LOG2E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(-1e30)
 """The raw logit of a column that does not count. It is finite, so that e · raw is 0 and not NaN."""
+COARSE = tl.constexpr(1024.0)
+"""float32 rounds a larger logit too far for the rounded value to anchor its exponential."""
 NEAR = tl.constexpr(1 / 8)
 """Within this of 0, a series takes the place of a difference that would cancel."""
 
 
 @triton.jit
 def multiply(hidden: tl.tensor, weight: tl.tensor, product: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`product + hidden @ weight.T`, in float32."""
-    if _INTERPRETED:  # the interpreter has no bfloat16 arithmetic
-        hidden, weight = hidden.to(tl.float32), weight.to(tl.float32)
-    return tl.dot(hidden, weight.T, product, input_precision=PRECISION)
+    """`product + hidden @ weight.T`, in the product's dtype."""
+    if _INTERPRETED or product.dtype == tl.float64:  # the interpreter has no bfloat16 arithmetic
+        hidden, weight = hidden.to(product.dtype), weight.to(product.dtype)
+    return tl.dot(hidden, weight.T, product, input_precision=PRECISION, out_dtype=product.dtype)
 
 
 @triton.jit

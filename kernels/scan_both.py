@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastpref.kernels.logits import VARYING, locate, product_tile, raw_logits, tiling
-from fastpref.kernels.numerics import MASKED, at_least_masked, exp_difference, narrow
+from fastpref.kernels.numerics import COARSE, MASKED, at_least_masked, exp_difference, narrow
 from fastpref.kernels.operands import ANCHORED, STEP, Operands, Store
 from fastpref.kernels.settings import Tile
 
@@ -23,10 +23,17 @@ _PER_HEAD = "hidden", "weight", "bias", "hidden_size", "stride_v", "stride_h", "
 def _less_top(
     product: tl.tensor, counts: tl.tensor, out_scale: tl.tensor, tanh_scale: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The logits less each row's largest, and that."""
-    logits = tl.where(counts, at_least_masked(raw_logits(product, tanh_scale, 0, 1) * out_scale), MASKED)
+    """The logits less each row's largest, and that. Only then are float64 products rounded."""
+    if product.dtype == tl.float64:
+        raw = product if tanh_scale is None else 1.0 - 2.0 / (tl.exp(product * (2.0 * tanh_scale)) + 1.0)
+    else:
+        raw = raw_logits(product, tanh_scale, 0, 1)
+    logits = tl.where(counts, at_least_masked(raw * out_scale), MASKED)
     top = tl.max(logits, 1)
-    return logits - top[:, None], top
+    anchor = top.to(tl.float32)
+    if product.dtype == tl.float64:
+        top = tl.where(tl.abs(top) < COARSE, anchor.to(tl.float64), top)
+    return (logits - top[:, None]).to(tl.float32), anchor
 
 
 @triton.jit
@@ -73,6 +80,7 @@ def _scan_both(
     TMA: tl.constexpr,
     REF_TMA: tl.constexpr,
     PRECISION: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> None:
     # A store is read in whole steps, so the tiles beyond the edge are written too.
     row_tiles, column_tiles = tl.cdiv(n, BLOCK_M), tl.cdiv(vocab_size, STEP) * (STEP // BLOCK_N)
@@ -82,11 +90,11 @@ def _scan_both(
         row, column = i * BLOCK_M, j * BLOCK_N
         product = product_tile(
             hidden, weight, bias, row, column, n, vocab_size, hidden_size, stride_v, stride_h,
-            BLOCK_M, BLOCK_N, BLOCK_K, TMA, PRECISION,
+            BLOCK_M, BLOCK_N, BLOCK_K, TMA, PRECISION, DTYPE,
         )  # fmt: skip
         ref_product = product_tile(
             ref_hidden, ref_weight, ref_bias, row, column, n, vocab_size, ref_hidden_size, ref_stride_v, ref_stride_h,
-            BLOCK_M, BLOCK_N, BLOCK_K, REF_TMA, PRECISION,
+            BLOCK_M, BLOCK_N, BLOCK_K, REF_TMA, PRECISION, DTYPE,
         )  # fmt: skip
         rows, lanes = row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
         live = rows < n
@@ -173,10 +181,16 @@ def partial_bytes(tile: Tile) -> int:
     return 4 * _SUMS * STEP.value // tile.block_n
 
 
-def scan_both(policy: Operands, ref: Operands, sums: Tensor | None, store: Store | None, tile: Tile, kind: str) -> None:
-    """Fold every column but the label's into the contiguous `[n, 7]` `sums`, and fill the `store`."""
+def scan_both(
+    policy: Operands, ref: Operands, sums: Tensor | None, store: Store | None, tile: Tile, kind: str, *, exact: bool
+) -> None:
+    """Fold every column but the label's into the contiguous `[n, 7]` `sums`, and fill the `store`.
+
+    With `exact`, the products are summed in float64.
+    """
     (grid, shared), (_, other) = tiling(policy, tile), tiling(ref, tile)
     shared |= {("REF_" if name.isupper() else "ref_") + name: other[name] for name in _PER_HEAD}
+    shared |= {"DTYPE": tl.float64, "PRECISION": "ieee"} if exact else {"DTYPE": tl.float32}
     n, partials = policy.hidden.shape[0], None
     if sums is not None:  # what was summed before stands as the first tile
         partials = sums.new_empty((_SUMS, -(-policy.weight.shape[0] // STEP.value) * STEP.value // tile.block_n + 1, n))

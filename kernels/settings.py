@@ -80,6 +80,8 @@ TABLE = {
     ),
 }
 
+EXACT = Tile(32, 64, 16, warps=4, stages=2)  # for two heads' products in float64, on any chip
+
 
 class Chip(NamedTuple):
     family: str

@@ -10,14 +10,12 @@ from fastpref._api.inputs import prepare_both
 from fastpref._api.options import HeadOptions
 from fastpref._api.scores import checked_loss, locate, locate_units
 from fastpref._autograd import run
-from fastpref._autograd.guesses import is_linear
+from fastpref._autograd.guesses import survey
 from fastpref._autograd.inputs import Inputs
-from fastpref._autograd.schedule import Units, choose
+from fastpref._autograd.schedule import BY_TOKEN, choose
 from fastpref._autograd.single_pass import single_pass
 from fastpref._common.types import DivergenceKind, DivergenceLossOutput, ReferenceHead, TokenDivergence
 from fastpref._engine.matmuls import wide
-
-_BY_TOKEN = Units(lambda positions: positions)
 
 
 def token_divergence(
@@ -83,7 +81,7 @@ def linear_divergence_loss(
             it must not update any state or communicate with other ranks.
         kind: as in `token_divergence`.
         beta: as in `token_divergence`.
-        units: as in `linear_loss`. A weighted sum of the values, as in distillation, is recognised and needs none.
+        units: as in `linear_loss`. A sum over tokens, as in distillation or GRPO, is recognised and needs none.
         options: the head options, as in `token_divergence`.
 
     Returns:
@@ -103,7 +101,7 @@ def divergence_of(inputs: Inputs) -> TokenDivergence:
     """`token_divergence` of prepared inputs."""
     if inputs.shard is not None and torch.compiler.is_compiling():
         return torch.compiler.disable(divergence_of)(inputs)
-    inputs = locate(inputs)
+    inputs = locate(inputs if inputs.shard is None else inputs.preparing((True, False, True)))
     values = run.over_two_heads(inputs, choose(inputs, entropy_grad=False).schedule)
     return _named(*(each.view(inputs.shape) for each in values))
 
@@ -111,14 +109,18 @@ def divergence_of(inputs: Inputs) -> TokenDivergence:
 def divergence_loss_of(
     inputs: Inputs, loss_fn: Callable[[TokenDivergence], Tensor], units: Tensor | None, *, try_tokens: bool
 ) -> DivergenceLossOutput:
-    """`linear_divergence_loss` of prepared inputs. With `try_tokens`, a weighted sum is divided finer than `units`."""
+    """`linear_divergence_loss` of prepared inputs. With `try_tokens`, a sum over tokens may split its `units`."""
     if inputs.shard is not None and torch.compiler.is_compiling():
         return torch.compiler.disable(divergence_loss_of)(inputs, loss_fn, units, try_tokens=try_tokens)
     evaluate, (inputs, hint) = checked_loss(loss_fn, _named), locate_units(inputs, units)
-    plan, zero = choose(inputs, entropy_grad=False, units=hint), None
-    if try_tokens and (finer := choose(inputs, entropy_grad=False, units=_BY_TOKEN)).schedule == "single_pass":
+    zero, is_divided = None, choose(inputs, entropy_grad=False, units=BY_TOKEN).schedule not in ("score", "cached")
+    if is_divided and inputs.positions is not None:
         blank = inputs.hidden.new_zeros((4, len(inputs.labels)), dtype=wide(inputs.hidden.dtype)).unbind()
-        plan = finer if is_linear(evaluate, blank, inputs.shape) else plan
+        if found := survey(evaluate, blank, inputs.shape):
+            inputs = inputs.preparing(found.reads)
+            if try_tokens:
+                hint = BY_TOKEN if found.is_linear else hint._replace(may_split=found.by_token)
+    plan = choose(inputs, entropy_grad=False, units=hint)
     if plan.schedule == "single_pass":
         flat, zero = single_pass(inputs, plan.groups, evaluate, check=True)
     else:

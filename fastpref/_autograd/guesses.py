@@ -1,6 +1,8 @@
 """The single pass's guesses at the gradient of a loss whose later tokens are not scored yet, and their checks."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,17 +48,33 @@ class Guesses:
         if gradient is None:
             return False
         index = self._order[: self._done]
-        return _same(*([None if x is None else x[index] for x in each] for each in (gradient, self.made)))
+        found, made = ([None if x is None else x[index] for x in each] for each in (gradient, self.made))
+        return not _differs(found, made, index.device)
 
     def _gradient(self, values: Sequence[Tensor]) -> list[Tensor | None] | None:
         return _gradient(self._loss_fn, values, self._shape)
 
 
-def is_linear(loss_fn: Callable[..., Tensor], blank: Sequence[Tensor], shape: torch.Size) -> bool:
-    """Whether a loss has the same gradient at two sets of stand-ins, as a weighted sum has. Waits for the device."""
-    everywhere = torch.arange(shape.numel(), device=blank[0].device)
-    first, second = (_gradient(loss_fn, each, shape) for each in (blank, _with_stand_ins(blank, everywhere)))
-    return first is not None and second is not None and _same(first, second)
+class Survey(NamedTuple):
+    """What a loss's gradient at a few stand-ins suggests. A wrong impression costs time, and changes no result."""
+
+    reads: list[bool]  # which of `GradOutputs` it differentiates
+    is_linear: bool  # as a weighted sum is
+    by_token: bool  # a token's gradient depends on that token alone, as in GRPO
+
+
+def survey(loss_fn: Callable[..., Tensor], blank: Sequence[Tensor], shape: torch.Size) -> Survey | None:
+    """None if the loss refuses the stand-ins. Waits for the device."""
+    everywhere = torch.arange(shape.numel(), device=(device := blank[0].device))
+    samples = blank, _with_stand_ins(blank, everywhere), _with_stand_ins(blank, everywhere[::3])
+    first, second, mixed = (_gradient(loss_fn, each, shape) for each in samples)
+    if first is None or second is None or mixed is None:
+        return None
+    spliced = [
+        a if a is None or b is None else b.where(everywhere % 3 == 0, a) for a, b in zip(first, second, strict=True)
+    ]
+    varies, couples = torch.stack([_differs(first, second, device), _differs(mixed, spliced, device)]).tolist()
+    return Survey([each is not None for each in second], not varies, not couples)
 
 
 def _with_stand_ins(values: Sequence[Tensor], index: Tensor) -> list[Tensor]:
@@ -64,9 +82,10 @@ def _with_stand_ins(values: Sequence[Tensor], index: Tensor) -> list[Tensor]:
     return [each.index_copy(0, index, stand_ins * factor) for each, factor in zip(values, (-1, 1, 1, -2), strict=False)]
 
 
-def _same(gradient: Sequence[Tensor | None], guesses: Sequence[Tensor | None]) -> bool:
-    left = [residual(grad, guess, 1.0) for grad, guess in zip(gradient, guesses, strict=True)]
-    return not any(each is not None and each.any() for each in left)
+def _differs(gradient: Sequence[Tensor | None], guesses: Sequence[Tensor | None], device: torch.device) -> Tensor:
+    left = (residual(grad, guess, 1.0) for grad, guess in zip(gradient, guesses, strict=True))
+    found = [each.any() for each in left if each is not None]
+    return reduce(Tensor.logical_or, found) if found else torch.zeros((), dtype=torch.bool, device=device)
 
 
 def _gradient(

@@ -67,17 +67,18 @@ class Comparison(NamedTuple):
     softcap: float | None
     kind: DivergenceKind
     beta: float
+    prepared: tuple[bool, ...] = (False, False, True)  # the `GradOutputs` that the frozen_head schedule expects
 
     def heads(self, policy: Head, weight: Tensor, bias: Tensor | None) -> TwoHeads:
         ref = policy._replace(weight=weight, bias=bias, logit_scale=self.logit_scale, softcap=self.softcap)
         return TwoHeads(policy, ref, self.kind, self.beta)
 
     def pack(self) -> list[Number]:
-        return [self.logit_scale, self.softcap or 0.0, KINDS.index(self.kind), self.beta]
+        return [self.logit_scale, self.softcap or 0.0, KINDS.index(self.kind), self.beta, *self.prepared]
 
     @classmethod
     def unpack(cls, numbers: Sequence[Any]) -> "Comparison":
-        return cls(numbers[0], numbers[1] or None, KINDS[numbers[2]], numbers[3])
+        return cls(numbers[0], numbers[1] or None, KINDS[numbers[2]], numbers[3], tuple(numbers[4:]))
 
 
 class Reference(NamedTuple):
@@ -97,6 +98,11 @@ class Shard(NamedTuple):
     vocab_size: int  # of the whole head
     reduce_hidden_grad: bool
 
+    @property
+    def mean_size(self) -> int:
+        """Of a rank's rows. A plan that the ranks must share is made for this many."""
+        return -(-self.vocab_size // int(self.group.size()))
+
 
 class Inputs(NamedTuple):
     hidden: Tensor  # [N, H]
@@ -114,6 +120,10 @@ class Inputs(NamedTuple):
     @property
     def vocab_size(self) -> int:
         return self.weight.shape[0] if self.shard is None else self.shard.vocab_size
+
+    def preparing(self, prepared: Sequence[bool]) -> "Inputs":
+        assert self.ref is not None
+        return self._replace(ref=self.ref._replace(comparison=self.ref.comparison._replace(prepared=tuple(prepared))))
 
     @property
     def mask(self) -> Tensor:

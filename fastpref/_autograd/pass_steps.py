@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastpref._autograd.inputs import Reference, Settings
+from fastpref._autograd.inputs import Reference, Settings, Shard
+from fastpref._autograd.vocab_parallel import ranks_of
 from fastpref._engine import forward
 from fastpref._engine.backward import CachedExp, backward
 from fastpref._engine.batch import ScoredBatch
@@ -21,6 +22,8 @@ from fastpref._engine.two_heads import TwoHeadPass
 
 
 class OneHeadSteps:
+    hidden_dtype = None
+
     def __init__(self, head: Head, batch: Rows, call: Settings, scored: np.ndarray) -> None:
         self.head, self.batch, self.backend = head, batch, call.load_backend(head.weight, len(scored))
         self._stats, self._workspace, self._scored = call.stats, call.workspace, scored
@@ -59,11 +62,22 @@ class OneHeadSteps:
         return batch.from_rows(active, given, wanted)
 
 
+def two_head_pass(
+    weight: Tensor, bias: Tensor | None, ref: Reference, call: Settings, n: int, shard: Shard | None
+) -> TwoHeadPass:
+    heads = ref.comparison.heads(call.head(weight, bias, shard.start if shard else 0), ref.weight, ref.bias)
+    return TwoHeadPass(call.load_backend(weight, n), heads, call.workspace, ranks_of(shard))
+
+
 class TwoHeadSteps:
-    def __init__(self, head: Head, batch: Rows, ref: Reference, call: Settings, scored: np.ndarray) -> None:
-        self.head, self.batch = head, batch._replace(ref_hidden=ref.hidden)
-        self.backend, self._scored = call.load_backend(head.weight, len(scored)), scored
-        self._pass = TwoHeadPass(self.backend, ref.comparison.heads(head, ref.weight, ref.bias), call.workspace)
+    def __init__(self, both: TwoHeadPass, batch: Rows, scored: np.ndarray) -> None:
+        self.head, self.batch, self.backend, self.hidden_dtype = (
+            both.heads.policy,
+            batch,
+            both.backend,
+            both.hidden_dtype,
+        )
+        self._pass, self._scored = both, scored
 
     def start(self) -> Sequence[Tensor]:
         self._out = self.batch.hidden.new_zeros((4, self.batch.n), dtype=wide(self.head.weight.dtype))
@@ -103,6 +117,9 @@ def steps_for(
     ref: Reference | None,
     call: Settings,
     scored: np.ndarray,
+    shard: Shard | None,
 ) -> Steps:
-    head, batch = call.head(weight, bias), Rows(hidden, labels)
-    return OneHeadSteps(head, batch, call, scored) if ref is None else TwoHeadSteps(head, batch, ref, call, scored)
+    if ref is None:
+        return OneHeadSteps(call.head(weight, bias), Rows(hidden, labels), call, scored)
+    both = two_head_pass(weight, bias, ref, call, len(scored), shard)
+    return TwoHeadSteps(both, Rows(hidden, labels, ref_hidden=ref.hidden), scored)

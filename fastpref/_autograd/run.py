@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastpref._autograd import gathered, ops, top, two_head_ops
 from fastpref._autograd.inputs import Inputs, Schedule
-from fastpref._autograd.vocab_parallel import ShardedDivergence, ShardedLogits, ShardedLogprobs
+from fastpref._autograd.vocab_parallel import ShardedLogits, ShardedLogprobs
 from fastpref._engine.softmax_state import MASKED
 from fastpref._engine.sparse import repeats
 
@@ -37,10 +37,11 @@ def over_vocabulary(inputs: Inputs, schedule: Schedule, ids: Tensor | None = Non
 
 def over_two_heads(inputs: Inputs, schedule: Schedule) -> Sequence[Tensor]:
     """The same for two heads: the flat log-probs, entropy, divergence and reference's log-probs."""
+    inputs = inputs._replace(settings=inputs.settings._replace(schedule=schedule))
     assert inputs.ref is not None
     if inputs.shard is not None:
-        return ShardedDivergence.apply(*inputs[:3], inputs)
-    settings = *inputs.settings._replace(schedule=schedule).pack(), inputs.ref.comparison.pack()
+        return two_head_ops.ShardedDivergence.apply(*inputs[:3], inputs)
+    settings = *inputs.settings.pack(), inputs.ref.comparison.pack()
     return two_head_ops.divergence(*inputs[:3], *inputs.ref[:3], inputs.labels, inputs.positions, *settings)[:4]
 
 

@@ -23,6 +23,10 @@ class Units(NamedTuple):
     of: Callable[[np.ndarray], np.ndarray]  # from positions to numbers, shared where gradients depend on each other
     idle: np.ndarray | None = None  # [N], true where a token will get no gradient
     certain: bool = True  # False for a caller's hint, which the loss may contradict
+    may_split: bool = False  # the loss seems to be a sum over tokens, so units that do not fit are given up
+
+
+BY_TOKEN = Units(lambda positions: positions)
 
 
 class Plan(NamedTuple):
@@ -52,18 +56,25 @@ def choose(inputs: Inputs, *, entropy_grad: bool, units: Units | None = None) ->
 
 
 def _for_two_heads(inputs: Inputs, ref: Reference, units: Units | None, *, frozen: bool) -> Plan:
-    """Their store has the range of any dtype, and determines the logits under a softcap."""
-    dtype, workspace = inputs.hidden.dtype, inputs.settings.workspace
-    if inputs.shard is not None:
-        return Plan("score")
+    """Their store has the range of any dtype, is final as it is written, and determines the logits under a softcap."""
+    dtype, workspace, jacobians = inputs.hidden.dtype, inputs.settings.workspace, sum(ref.comparison.prepared)
     if dtype == torch.float16:  # it must see the loss scale before it rounds a gradient
         return Plan("cached")
-    least = least_share(ref.comparison.kind)
-    if groups := _groups(inputs, units, as_one_head(workspace, dtype), frozen=frozen, least=least):
+    n, width = (inputs.labels if inputs.positions is None else inputs.positions).shape[0], _width(inputs)
+    room, fits = as_one_head(workspace, dtype), stored_columns(n, width, dtype, workspace) >= width
+    if frozen and jacobians <= 1 and not fits:
+        return Plan("frozen_head")
+    least, groups = least_share(ref.comparison.kind, jacobians - 1 if frozen else 2), None
+    if units is not None and units.may_split and not fits:
+        groups = _groups(inputs, units, room, frozen=frozen, least=1)
+        units = BY_TOKEN
+    if groups := groups or _groups(inputs, units, room, frozen=frozen, least=min(least, 1)):
         return Plan("single_pass", groups)
-    n = (inputs.labels if inputs.positions is None else inputs.positions).shape[0]
-    fits = stored_columns(n, inputs.vocab_size, dtype, workspace) >= inputs.vocab_size
     return Plan("frozen_head" if frozen and not fits else "cached")
+
+
+def _width(inputs: Inputs) -> int:
+    return inputs.vocab_size if inputs.shard is None else inputs.shard.mean_size
 
 
 def _groups(
@@ -74,7 +85,7 @@ def _groups(
     active, dtype, groups = inputs.positions.numpy(), inputs.hidden.dtype, None
     if units.idle is not None:
         active = active[~units.idle[active]]
-    plan = partial(plan_groups, active, units.of(active), inputs.vocab_size, dtype, frozen=frozen, least_share=least)
+    plan = partial(plan_groups, active, units.of(active), _width(inputs), dtype, frozen=frozen, least_share=least)
     if inputs.hidden.is_cpu and units.certain:
-        groups = plan(cpu_workspace(len(active), inputs.vocab_size, dtype, workspace))
+        groups = plan(cpu_workspace(len(active), _width(inputs), dtype, workspace))
     return groups or plan(workspace)

@@ -7,7 +7,6 @@ gradient. No logit and no part of the weight crosses ranks.
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from fastpref._autograd import gathered
-from fastpref._autograd.inputs import Comparison, Inputs, Settings, Shard
+from fastpref._autograd.inputs import Inputs, Settings, Shard
 from fastpref._autograd.schedule import log
 from fastpref._engine import sparse
 from fastpref._engine.backends.protocol import Backend
@@ -26,7 +25,7 @@ from fastpref._engine.head import Head
 from fastpref._engine.matmuls import wide
 from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import FIELDS, MASKED, Results, SoftmaxState, settle, update_shift, write_logprobs
-from fastpref._engine.two_heads import TwoHeadPass
+from fastpref._engine.two_heads import Ranks
 
 
 class ShardedLogprobs(torch.autograd.Function):
@@ -75,7 +74,7 @@ class ShardedLogprobs(torch.autograd.Function):
         given = GradOutputs(state.new_zeros(labels.shape) if grad_logprobs is None else grad_logprobs, grad_entropy)
         with running_on(hidden.device):
             grads = batch.gradients(given, grad_ids, ctx.needs_input_grad[:3], state.dtype)
-        return *_finished(grads, ctx.shard), None, None
+        return *finished(grads, ctx.shard), None, None
 
 
 class ShardedLogits(torch.autograd.Function):
@@ -96,39 +95,7 @@ class ShardedLogits(torch.autograd.Function):
         head = ctx.settings.head(weight, bias, ctx.shard.start)
         grads = Grads.allocate(head, hidden, ids.shape[0], ctx.needs_input_grad[:3], logits.dtype)
         gathered.gradients(head, hidden, ids, logits, grad, grads, ctx.settings)
-        return *_finished(grads, ctx.shard), None, None
-
-
-class ShardedDivergence(torch.autograd.Function):
-    """The twin of `two_head_ops.divergence`, in the score schedule. The reference is split as the policy is."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, inputs: Inputs) -> tuple[Tensor, ...]:
-        assert inputs.positions is not None
-        assert inputs.ref is not None
-        log.debug("score")
-        ref, scored = inputs.ref, inputs.positions.numpy()
-        ctx.call = inputs.settings, inputs.shard, ref.comparison, scored
-        out, state = hidden.new_zeros((4, hidden.shape[0]), dtype=wide(hidden.dtype)), hidden.new_empty(0)
-        if len(scored):
-            with running_on(hidden.device):
-                rows = Rows(hidden, inputs.labels, ref_hidden=ref.hidden).select(scored)
-                state = _two_heads(weight, bias, ref.weight, ref.bias, *ctx.call).forward(rows, out)
-        ctx.save_for_backward(hidden, inputs.labels, ref.hidden, state, weight, bias, ref.weight, ref.bias)
-        values = [each.clone() for each in out]
-        ctx.mark_non_differentiable(values[3])
-        return tuple(values)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Any, ...]:
-        (hidden, labels, ref_hidden, state, *heads), (_, shard, _, scored) = ctx.saved_tensors, ctx.call
-        batch, given = Rows(hidden, labels, ref_hidden=ref_hidden), GradOutputs(*grad_outputs[:3])
-        with running_on(hidden.device):
-            grads = _two_heads(*heads, *ctx.call).gradients(
-                batch, scored, state, given, ctx.needs_input_grad[:3], hidden_dtype=wide(hidden.dtype)
-            )
-        return *_finished(grads, shard), None
+        return *finished(grads, ctx.shard), None, None
 
 
 def sharded_top(
@@ -142,18 +109,13 @@ def sharded_top(
     return sparse.likeliest(head, _merged(state, head, shard), raw, ids, k)
 
 
-def _two_heads(
-    weight: Tensor,
-    bias: Tensor | None,
-    ref_weight: Tensor,
-    ref_bias: Tensor | None,
-    call: Settings,
-    shard: Shard,
-    comparison: Comparison,
-    scored: np.ndarray,
-) -> TwoHeadPass:
-    heads = comparison.heads(call.head(weight, bias, shard.start), ref_weight, ref_bias)
-    return TwoHeadPass(call.load_backend(weight, len(scored)), heads, call.workspace, partial(_from_ranks, shard=shard))
+def ranks_of(shard: Shard | None) -> Ranks | None:
+    return shard and Ranks(partial(_from_ranks, shard=shard), shard.mean_size)
+
+
+def on_all_ranks(holds: bool, shard: Shard | None, device: torch.device) -> bool:
+    """For a decision that rounding might sway, and that the ranks must take together."""
+    return holds if shard is None else not _reduced(torch.full((), int(not holds), device=device), shard)
 
 
 def _from_ranks(values: Tensor, shard: Shard) -> Tensor:
@@ -162,9 +124,9 @@ def _from_ranks(values: Tensor, shard: Shard) -> Tensor:
     return torch.stack(everyone, 1)
 
 
-def _finished(grads: Grads, shard: Shard) -> Grads:
+def finished(grads: Grads, shard: Shard | None) -> Grads:
     """The ranks' hidden gradients are summed in float32, before autograd rounds them."""
-    if grads.hidden is not None and shard.reduce_hidden_grad:
+    if grads.hidden is not None and shard is not None and shard.reduce_hidden_grad:
         dist.all_reduce(grads.hidden, group=shard.group)
     return grads
 

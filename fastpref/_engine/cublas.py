@@ -24,6 +24,10 @@ def multiplies(operand: Tensor) -> bool:
     return operand.is_cuda and (operand.dtype != torch.bfloat16 or _has_bfloat16(operand.device))
 
 
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 @functools.cache
 def _has_bfloat16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -16,9 +16,11 @@ from torch import Tensor
 from fastpref._common.types import DivergenceKind
 from fastpref._engine.grads import GradOutputs
 from fastpref._engine.head import Head
+from fastpref._engine.matmuls import wide
 from fastpref._engine.softmax_state import MASKED
 
 KINDS: tuple[DivergenceKind, ...] = get_args(DivergenceKind)
+COARSE = 1024.0  # float32 rounds a larger logit too far for the rounded value to anchor its exponential
 
 
 class TwoHeads(NamedTuple):
@@ -72,10 +74,19 @@ RESULTS = slice(DivergenceState._fields.index("logprobs"), STATE_FIELDS)
 """The columns that a caller gets. The first three are differentiable, in the order of `GradOutputs`."""
 
 
-def empty_sums(like: Tensor) -> Tensor:
-    table = like.new_zeros((like.shape[0], SUMS))
+def empty_sums(hidden: Tensor) -> Tensor:
+    table = hidden.new_zeros((hidden.shape[0], SUMS), dtype=wide(hidden.dtype))
     table[:, :2] = MASKED
     return table
+
+
+def anchored(logits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """In place, the logits less their largest in the last dimension, and that. Only then are they rounded."""
+    top = logits.amax(-1, keepdim=True)
+    anchor = top.to(dtype)
+    if logits.dtype != dtype:
+        top = torch.where(top.abs() < COARSE, anchor, top)
+    return logits.sub_(top).to(dtype), anchor
 
 
 def exp_difference(x: Tensor, y: Tensor, gap: Tensor | None = None) -> Tensor:
@@ -103,13 +114,14 @@ def finished(labels: Tensor, others: Tensor, kind: DivergenceKind) -> Tensor:
 
     As with one head, leaving the label out of the sums keeps the digits of a log-prob near 0.
     """
-    logprobs = torch.nn.functional.logsigmoid(labels - others[:, :2] - others[:, 2:4].log())
-    labels = labels.clamp(min=MASKED)
-    own = torch.cat([labels, torch.ones_like(labels), labels.new_zeros((len(labels), SUMS - 4))], 1)
+    logprobs = torch.nn.functional.logsigmoid((labels - others[:, :2]).to(others.dtype) - others[:, 2:4].log())
+    rest, labels = (each[..., 0] for each in anchored(labels.clamp(min=MASKED)[..., None], others.dtype))
+    gap = rest[:, :1] - rest[:, 1:]  # what float32 left of wider logits is so small that each sum is linear in it
+    own = torch.cat([labels, rest + 1, rest[:, :1], gap, gap], 1)
     sums = Sums.of(merged(torch.stack([own, others], 1), kind))
     log_total, share = sums.sumexp.log(), sums.excess / sums.ref_sumexp
     log_ratio = torch.where(share.abs() < 0.5, share.log1p(), log_total - sums.ref_sumexp.log())
-    label_gap = (labels[:, 0] - sums.top) - (labels[:, 1] - sums.ref_top) - log_ratio
+    label_gap = (labels[:, 0] - sums.top) - (labels[:, 1] - sums.ref_top) + gap[:, 0] - log_ratio
     if kind == "forward_kl":
         mean, divergence = torch.zeros_like(share), log_ratio - sums.gap / sums.ref_sumexp
     else:

@@ -10,11 +10,10 @@ from fastpref._engine.backends.protocol import Backend
 from fastpref._engine.grads import GradOutputs, Grads
 from fastpref._engine.head import padded
 from fastpref._engine.rows import Rows
-from fastpref._engine.workspace import MIB, Workspace, cached_columns
+from fastpref._engine.workspace import MIB, ROW_STEP, Workspace, cached_columns, cut_fewest
 
-MOST_GROUPS = {torch.bfloat16: 8, torch.float32: 64, torch.float64: 64}
-"""The weight gradient is rounded once a group. Eight roundings to bfloat16 add 3e-3, and keep the total under 5e-3."""
-
+_MOST_ROUNDINGS = 8  # of a bfloat16 weight gradient, one a group. They add 3e-3, and keep the total under 5e-3.
+_MANY_GROUPS = 64  # any other gradient may take more, if they are of whole tiles
 _LEAST_CACHED = 1 / 4  # of a group's columns; below that, the passes over the weight gradient cost what is saved
 _NEARLY_ALL = 0.96  # to recompute the rest costs less than another group's pass over the weight and its gradient
 
@@ -35,11 +34,11 @@ def plan_groups(
     not fit, as long as they store `least_share` of them.
     """
     row_bytes = padded(vocab_size) * dtype.itemsize
-    if dtype not in MOST_GROUPS or len(positions) * row_bytes <= workspace.storage:
+    if dtype == torch.float16 or len(positions) * row_bytes <= workspace.storage:
         return None
     order = np.argsort(units, kind="stable")
     ends = np.append(np.flatnonzero(np.diff(units[order])) + 1, len(order))
-    most = MOST_GROUPS[torch.float32 if frozen else dtype]
+    most = _MOST_ROUNDINGS if dtype == torch.bfloat16 and not frozen else max(_MANY_GROUPS, len(order) // ROW_STEP)
 
     def cached_share(cuts: list[int]) -> float:
         sizes = np.diff(cuts, prepend=0).tolist()
@@ -47,8 +46,8 @@ def plan_groups(
         return cached / (len(order) * vocab_size)
 
     cuts = _even_cuts(ends, workspace.size // row_bytes, most)  # these may overflow by the backend's share
-    if cached_share(cuts) < _NEARLY_ALL:
-        cuts = _even_cuts(ends, _group_bytes(workspace) // row_bytes, most)
+    if cached_share(cuts) < max(_NEARLY_ALL, least_share):
+        cuts = _even_cuts(ends, group_height(vocab_size, dtype, workspace), most)
     if cached_share(cuts) < max(_LEAST_CACHED, least_share):
         return None
     return [np.sort(positions[rows]) for rows in np.split(order, cuts[:-1])]
@@ -63,6 +62,11 @@ def cpu_workspace(n: int, vocab_size: int, dtype: torch.dtype, workspace: Worksp
     return Workspace(min(max(max(n // 4, 512) * row_bytes * 9 // 8, 32 * MIB), workspace.size))
 
 
+def group_height(vocab_size: int, dtype: torch.dtype, workspace: Workspace) -> int:
+    """The most rows of a group that stores every column."""
+    return _group_bytes(workspace) // (padded(vocab_size) * dtype.itemsize)
+
+
 def group_width(n: int, vocab_size: int, dtype: torch.dtype, workspace: Workspace) -> int:
     """The columns of e that a group of `n` rows stores."""
     return cached_columns(_group_bytes(workspace) // dtype.itemsize, n, vocab_size)
@@ -75,6 +79,8 @@ def _group_bytes(workspace: Workspace) -> int:
 
 def _even_cuts(ends: np.ndarray, height: int, most: int) -> list[int]:
     """As many groups as `height` takes, up to `most`, at the lowest height that needs no more."""
+    if (n := len(ends)) == ends[-1]:  # they may end anywhere
+        return [block.stop for block in cut_fewest(n, max(height, -(-n // most)))]
     count = min(len(_cuts(ends, height, most)), most)
     heights = range(int(ends[-1]) + 1)
     return _cuts(ends, bisect_left(heights, True, key=lambda lower: len(_cuts(ends, lower, count)) <= count), count)

@@ -39,6 +39,12 @@ class Head(NamedTuple):
         """Derivative of a logit by `hidden @ weight.T`, apart from a softcap's factor 1 − raw²."""
         return self.logit_scale / self.temperature
 
+    def to_raw_logits_(self, products: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
+        """In place, from the products with these rows of the weight."""
+        if self.bias is not None:
+            products.add_(self.bias[columns])
+        return products if self.tanh_scale is None else products.mul_(self.tanh_scale).tanh_()
+
     def part(self, columns: slice) -> "Head":
         bias = None if self.bias is None else self.bias[columns]
         return self._replace(weight=self.weight[columns], bias=bias, start=self.start + columns.start)

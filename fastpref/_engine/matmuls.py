@@ -15,6 +15,19 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def difference_dtype(operand: Tensor) -> torch.dtype:
+    """What two heads' logits are summed in. Their gradient is their difference, about 0.01 at a KL of 1e-4.
+
+    A float32 sum is off by some 1e-5 at a real model's logits, which only bfloat16's tolerance hides. On a GPU, float16
+    stays on the tensor cores, and so does float32 if the user allows TF32. Apple's GPUs have no float64.
+    """
+    if operand.is_cpu:
+        is_exact = operand.dtype != torch.bfloat16
+    else:
+        is_exact = operand.is_cuda and operand.dtype == torch.float32 and not cublas.allows_tf32()
+    return torch.float64 if is_exact else wide(operand.dtype)
+
+
 def has_bfloat16_instructions() -> bool:
     """Whether oneDNN multiplies bfloat16 in hardware here. The variables that hold it or ATen to less are respected."""
     return _has_avx512_bfloat16() and bool(torch.backends.mkldnn.enabled)
@@ -30,10 +43,11 @@ def _has_avx512_bfloat16() -> bool:
     )
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, as exact as if the operands were in the wide dtype."""
-    out = a.new_empty((a.shape[0], b.shape[1]), dtype=wide(a.dtype))
-    multiply = multiply_into if cublas.multiplies(a) or a.dtype == out.dtype else _multiply_widened
+def product(a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`a @ b`, as exact as if the operands were in `dtype`, which by default is the wide one."""
+    out = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype or wide(a.dtype))
+    is_native = a.dtype == out.dtype or (cublas.multiplies(a) and out.dtype == torch.float32)
+    multiply = multiply_into if is_native else _multiply_widened
     multiply(out, a, b, add=False, scratch_bytes=2 * out.nbytes)
     return out
 
@@ -54,11 +68,12 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes
 
 
 def _multiply_widened(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
-    width = min(max(scratch_bytes // (2 * 4 * _SLAB), _SLAB), 8 * _SLAB)
+    dtype = wide(out.dtype)
+    width = min(max(scratch_bytes // (2 * dtype.itemsize * _SLAB), _SLAB), 8 * _SLAB)
     for rows in cut(out.shape[0], _SLAB):
         for columns in cut(out.shape[1], width):
             block = out[rows, columns]
-            total = block.float() if add else torch.zeros_like(block, dtype=torch.float32)
+            total = block.to(dtype) if add else torch.zeros_like(block, dtype=dtype)
             for inner in cut(a.shape[1], _SLAB):
-                total.addmm_(a[rows, inner].float(), b[inner, columns].float())
+                total.addmm_(a[rows, inner].to(dtype), b[inner, columns].to(dtype))
             block.copy_(total)

@@ -53,9 +53,12 @@ def as_one_head(workspace: Workspace, dtype: torch.dtype) -> Workspace:
     return Workspace(workspace.size * 7 // 8 * COLUMN_STEP * dtype.itemsize // step_bytes(dtype))
 
 
-def least_share(kind: DivergenceKind) -> float:
-    """Of the columns, how many must be stored for that to pay. JSD scans the others again for its value, too."""
-    return 1 / 2 if kind == "jsd" else 0
+def least_share(kind: DivergenceKind, spare: int = 2) -> float:
+    """Of the columns, how many must be stored for scanning the others again to cost at most `spare` matmuls.
+
+    JSD scans them twice, as its value needs them too.
+    """
+    return 1 - spare / (4 if kind == "jsd" else 2)
 
 
 def stored_columns(n: int, vocab_size: int, dtype: torch.dtype, workspace: Workspace) -> int:

@@ -17,18 +17,22 @@ from fastpref._engine.backends.protocol import Backend
 from fastpref._engine.backward import float16_factors, multiply_out
 from fastpref._engine.divergence_state import RESULTS, DivergenceState, TwoHeads, empty_sums
 from fastpref._engine.grads import GradOutputs, Grads
-from fastpref._engine.groups import cpu_workspace
-from fastpref._engine.head import COLUMN_STEP, padded
+from fastpref._engine.groups import cpu_workspace, group_height, group_width
+from fastpref._engine.head import COLUMN_STEP, Head
+from fastpref._engine.matmuls import difference_dtype, wide
 from fastpref._engine.rows import Rows, upload
 from fastpref._engine.softmax_state import SoftmaxState
-from fastpref._engine.two_head_store import as_one_head, as_store, step_bytes, steps_of, store_bytes, stored_columns
-from fastpref._engine.workspace import ROW_STEP, Workspace, chunk_width, cut, cut_evenly, row_blocks
+from fastpref._engine.two_head_store import as_one_head, as_store, step_bytes, steps_of, store_bytes
+from fastpref._engine.workspace import ROW_STEP, Workspace, chunk_width, cut, cut_fewest, row_blocks
 
 _LEAST_SCRATCH = 384 * 1024  # bytes; a step takes this much even if its share is less, or its blocks would be tiny
 
 
-def _alone(values: Tensor) -> Tensor:
-    return values[:, None]
+class Ranks(NamedTuple):
+    """Those that a vocabulary is split over. Each must take the same blocks of rows."""
+
+    gather: Callable[[Tensor], Tensor]  # from `[n, k]` to `[n, ranks, k]`
+    width: int  # the mean number of columns, which they all plan for
 
 
 class _Chunks(NamedTuple):
@@ -44,25 +48,30 @@ class TwoHeadPass(NamedTuple):
     backend: Backend
     heads: TwoHeads
     workspace: Workspace
-    from_ranks: Callable[[Tensor], Tensor] = _alone  # from `[n, k]` to `[n, ranks, k]`, for a split vocabulary
+    ranks: Ranks | None = None
+
+    @property
+    def hidden_dtype(self) -> torch.dtype | None:
+        """Of the hidden gradient, if that is a part which the ranks will sum."""
+        return self.ranks and wide(self.heads.policy.weight.dtype)
 
     def forward(self, rows: Rows, out: Tensor, stored: Tensor | None = None) -> Tensor:
         """Fill the rows' slots of `out`, and `stored` for as many of the first columns as it has. Returns the state."""
         backend, heads, vocab_size = self.backend, self.heads, self.heads.policy.vocab_size
         labels, done = self._label_logits(rows), self._columns_in(stored)
-        sums, scratch_bytes = empty_sums(labels), self.workspace.scratch_bytes
+        sums, scratch_bytes = empty_sums(rows.hidden), self.workspace.scratch_bytes
         if done:
             backend.scan_both(heads.part(slice(0, done)), rows, sums, stored, scratch_bytes=scratch_bytes)
         if done < vocab_size:
             free = self.workspace.size if stored is None else self.workspace.beside(stored)
             backend.scan_both(heads.part(slice(done, None)), rows, sums, None, scratch_bytes=free)
-        if self.from_ranks is not _alone:
-            labels, sums = self.from_ranks(labels).sum(1), divergence_state.merged(self.from_ranks(sums), heads.kind)
+        if self.ranks:
+            labels, sums = self.summed(labels), divergence_state.merged(self.ranks.gather(sums), heads.kind)
         state = divergence_state.finished(labels, sums, heads.kind)
         if heads.kind == "jsd":
             divergence_state.finish_mixture(state, self._mixture_sums(rows, state, stored), heads.beta)
         elif (infinite := divergence_state.unshared_bans(heads)) is not None:
-            infinite = self.from_ranks(infinite.view(1, 1).to(state.dtype)).any()
+            infinite = self.summed(infinite.view(1, 1).to(state.dtype)).any()
             DivergenceState.of(state).divergence.add_(torch.where(infinite, math.inf, 0))
         out[:, slice(None) if rows.slots is None else rows.slots] = state[:, RESULTS].T
         return state
@@ -71,22 +80,22 @@ class TwoHeadPass(NamedTuple):
         """Two matmuls. JSD needs both log-sum-exps before its own sum, and so stores a block of rows at a time."""
         return self.in_blocks(rows, out) if self.heads.kind == "jsd" else self.forward(rows, out)
 
-    def in_blocks(self, rows: Rows, out: Tensor, jacobian: Tensor | None = None) -> Tensor:
-        """Take as many whole rows as fit. Also write each divergence's derivative by its hidden state to `jacobian`."""
+    def in_blocks(self, rows: Rows, out: Tensor, jacobians: Sequence[Tensor | None] = ()) -> Tensor:
+        """Take as many whole rows as fit. `jacobians` get the derivatives of `GradOutputs` by the hidden states."""
         dtype, vocab_size = rows.hidden.dtype, self.heads.policy.vocab_size
-        room = as_one_head(self.workspace, dtype)
-        if rows.hidden.is_cpu:
-            room = cpu_workspace(0, vocab_size, dtype, room)
-        blocks = cut_evenly(rows.n, max(room.storage // (padded(vocab_size) * dtype.itemsize), 16))
-        columns, states = stored_columns(blocks[0].stop, vocab_size, dtype, self.workspace), []
+        room, width = as_one_head(self.workspace, dtype), self.ranks.width if self.ranks else vocab_size
+        used = cpu_workspace(0, width, dtype, room) if rows.hidden.is_cpu else room
+        blocks = cut_fewest(rows.n, max(group_height(width, dtype, used), 16))
+        columns, states = group_width(blocks[0].stop, vocab_size, dtype, room), []
         buffer = rows.hidden.new_empty(store_bytes(blocks[0].stop, columns, dtype), dtype=torch.uint8)
         for block in blocks:
             part = rows.part(block)
             stored = as_store(buffer, part.n, columns, dtype)
             states.append(state := self.forward(part, out[:, block] if rows.slots is None else out, stored))
-            if jacobian is not None:
-                ones = GradOutputs(state.new_zeros(part.n), None, state.new_ones(part.n))
-                self.backward(part._replace(slots=None), state, ones, stored, Grads(jacobian[block], None, None))
+            for name, jacobian in zip(GradOutputs._fields, jacobians, strict=False):
+                if jacobian is not None:
+                    ones = GradOutputs(state.new_zeros(part.n))._replace(**{name: state.new_ones(part.n)})
+                    self.backward(part._replace(slots=None), state, ones, stored, Grads(jacobian[block], None, None))
         return torch.cat(states)
 
     def backward(
@@ -121,24 +130,37 @@ class TwoHeadPass(NamedTuple):
         *,
         stored: Tensor | None = None,
         active: np.ndarray | None = None,
-        hidden_dtype: torch.dtype | None = None,
     ) -> Grads:
         """The `wanted` gradients of a batch. With nothing `stored`, only the rows that are `active` are scanned."""
         if stored is None or not self._columns_in(stored):
             active = given.active(scored) if active is None else active
             if not active.all():
                 scored, state = scored[active], state.index_select(0, upload(active.nonzero()[0], state.device))
-        grads = Grads.allocate(self.heads.policy, batch.hidden, len(scored), wanted, hidden_dtype)
+        grads = Grads.allocate(self.heads.policy, batch.hidden, len(scored), wanted, self.hidden_dtype)
         if len(scored):
             rows = batch.select(scored)
             self.backward(rows, state, given.of(rows), stored, grads)
         return grads
 
+    def summed(self, values: Tensor) -> Tensor:
+        """`[n, k]`, over the ranks."""
+        return self.ranks.gather(values).sum(1) if self.ranks else values
+
     def _label_logits(self, rows: Rows) -> Tensor:
         """`[n, 2]`, and 0 for a label outside this part of the vocabulary."""
         sides = (self.heads.policy, rows), (self.heads.ref, rows.of_reference())
-        logits = [SoftmaxState.of(self.backend.start_state(head, own)).label * head.out_scale for head, own in sides]
-        return torch.stack(logits, 1)
+        return torch.stack([self._raw_label_logits(head, own) * head.out_scale for head, own in sides], 1)
+
+    def _raw_label_logits(self, head: Head, rows: Rows) -> Tensor:
+        """They are summed as the scan sums the others."""
+        if (dtype := difference_dtype(rows.hidden)) != torch.float64:
+            return SoftmaxState.of(self.backend.start_state(head, rows)).label
+        columns = (rows.labels - head.start).clamp(0, head.vocab_size - 1)
+        blocks = cut(rows.n, max(self.workspace.scratch_bytes // (3 * dtype.itemsize * rows.hidden.shape[1]), 16))
+        products = torch.cat(
+            [head.weight.index_select(0, columns[at]).to(dtype).mul_(rows.hidden[at]).sum(1) for at in blocks]
+        )
+        return head.to_raw_logits_(products, columns).masked_fill_(columns != rows.labels - head.start, 0)
 
     def _mixture_sums(self, rows: Rows, state: Tensor, stored: Tensor | None) -> Tensor:
         sums, done, scratch_bytes = state.new_zeros((rows.n, 3)), self._columns_in(stored), self.workspace.scratch_bytes
@@ -149,7 +171,7 @@ class TwoHeadPass(NamedTuple):
             for block in chunks.blocks:
                 operands = self.heads, rows.part(block), state[block], chunks.stored_at(columns, block), sums[block]
                 self.backend.mixture_sums(*operands, scratch_bytes=scratch_bytes)
-        return self.from_ranks(sums).sum(1)
+        return self.summed(sums)
 
     def _columns_in(self, stored: Tensor | None) -> int:
         return 0 if stored is None else min(stored.shape[0] * COLUMN_STEP, self.heads.policy.vocab_size)

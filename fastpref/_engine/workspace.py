@@ -44,6 +44,13 @@ def cut_evenly(size: int, most: int) -> list[slice]:
     return cut(size, max(-(-units // count), 1) * unit)
 
 
+def cut_fewest(size: int, most: int) -> list[slice]:
+    """Like `cut_evenly`, for blocks that share no tensor. Whole tiles, or else whole vectors, never cost a block."""
+    least = -(-size // -(-size // most))
+    heights = (-(-least // unit) * unit for unit in (ROW_STEP, 16, 1))
+    return cut(size, next(height for height in heights if height <= most))
+
+
 def row_blocks(n: int, budget: int, itemsize: int) -> list[slice]:
     """Row blocks for chunks of e within `budget` that are not much taller than wide: thin matmuls wait on memory."""
     elements = budget // itemsize

@@ -51,10 +51,12 @@ inline void to_raw_logits(const Head head, const Tile tile) {
 template <class Visit>
 void for_each_logit_tile(const Operands& operands, Matrix out, const Visit& visit) {
   const Matrix tokens = operands.hidden.transposed();
-  for_each_tile(operands.weight, tokens, operands.route, out, [&](const Tile& tile, int64_t part) {
+  const auto step = [&](Multiplier& with, const Panels& b, const Tile& tile, Prefetcher& prefetcher, int64_t part) {
+    with.multiply(b, tile.panel(), prefetcher);
     to_raw_logits(operands, tile);
     visit(tile, part);
-  });
+  };
+  for_each_tile(operands.weight, tokens, operands.route, out, step);
 }
 
 // Calls `visit(token, entry)` for each label that lies in the tile.

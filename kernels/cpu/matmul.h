@@ -7,15 +7,6 @@ namespace fastpref {
 
 constexpr int64_t SLAB = 512;  // rows of b, which stay in L2 while the next ones arrive
 
-// Writes or adds a tile to its place in `out`, whose rows are contiguous.
-inline void put(const Tile tile, Matrix out, bool add) {
-  const Matrix target = out.block(tile.row, tile.column, tile.rows, tile.columns);
-  if (!add) return copy(tile.matrix(), target);
-  with_type(out.dtype, [=]<class T>(T) {
-    for (int64_t i = 0; i < tile.rows; ++i) accumulate(tile.values + i * BLOCK_N, target.at<T>(i, 0), tile.columns);
-  });
-}
-
 // The divisor of `threads` that leaves each one the squarest block of `out`, and so the least to copy.
 inline int64_t best_row_parts(Matrix out, int64_t threads) {
   int64_t best = 1;
@@ -43,14 +34,25 @@ inline void multiply_in_slabs(Matrix out, Matrix a, Matrix b, bool add, Route ro
     const Matrix target = out.block(rows.first, columns.first, rows.size(), columns.size());
     const auto left = [&](int64_t k) { return a.block(rows.first, k, rows.size(), slab); };
     const auto right = [&](int64_t k) { return b.block(k, columns.first, slab, columns.size()); };
+    // Then the target stays in cache, and a whole slab of `a` fits beside it.
+    const bool is_short = rows.size() < 2 * BLOCK_M;
     Multiplier multiplier(Matrix::of(staging, thread), route);
     for (int64_t k = 0; k < b.rows; k += slab) {
       const Panels panels(right(k), Matrix::of(packed, thread));
       panels.pack(0, panels.pieces());
-      std::array<Matrix, 2> later = {};
-      if (k + slab < b.rows) later = {left(k + slab).block(0, 0, BLOCK_M, slab), right(k + slab)};
-      const auto visit = [&](const Tile& tile) { put(tile, target, add || k > 0); };
-      multiplier.walk(left(k), {0, rows.size()}, panels, {0, panels.count}, visit, target, later);
+      const bool is_last = k + slab >= b.rows;
+      const Matrix next_left = is_last ? Matrix{} : left(k + slab), next_right = is_last ? Matrix{} : right(k + slab);
+      int64_t done = 0;
+      const auto step = [&](const Tile& tile, Prefetcher& prefetcher) {
+        const Range steps{done, done + tile.rows * tile.columns};
+        if (is_short) prefetcher = {};
+        prefetcher.add(next_right, steps, target.rows * target.columns);
+        is_short ? prefetcher.add(next_left, steps, target.rows * target.columns)
+                 : prefetcher.add(tile.place_in(target));
+        multiplier.multiply_into(tile.place_in(target), add || k > 0, panels, tile.panel(), prefetcher);
+        done = steps.end;
+      };
+      multiplier.walk(left(k), {0, rows.size()}, panels, {0, panels.count}, step, next_left.block(0, 0, BLOCK_M, slab));
     }
   });
 }
@@ -61,7 +63,9 @@ inline void multiply_into(Matrix out, Matrix a, Matrix b, bool add, Route route,
   const int64_t staged_bytes = at::get_num_threads() * BLOCK_M * b.rows * c10::elementSize(packed_dtype(route));
   const bool is_long = b.rows > BLOCK_K || staged_bytes > scratch_bytes;
   if (out.dtype == at::kFloat && is_long) return multiply_in_slabs(out, a, b, add, route, scratch_bytes);
-  for_each_tile(a, b, route, out, [&](const Tile& tile, int64_t) { put(tile, out, add); });
+  for_each_tile(a, b, route, out, [&](Multiplier& with, const Panels& panels, const Tile& tile, auto& ahead, int64_t) {
+    with.multiply_into(tile.place_in(out), add, panels, tile.panel(), ahead);
+  });
 }
 
 }  // namespace fastpref

@@ -7,11 +7,11 @@
 
 namespace fastpref {
 
-// `out = a @ b`, or `out += a @ b`, for DOT_ROWS rows and WIDTH vectors of columns. `b` and `out` lie in panels. The
+// `out = a @ b`, or `out += a @ b`, for DOT_ROWS rows and WIDTH vectors of columns. `b` lies in a panel. The
 // rows of `a` are `stride` pairs apart, unless they are INTERLEAVED.
 template <int64_t WIDTH, bool INTERLEAVED>
-[[gnu::flatten]] void dot_products(const Pair* a, int64_t stride, const Pair* b, int64_t size_k, float* out, bool add,
-                                   Prefetcher& prefetcher) {
+[[gnu::flatten]] void dot_products(const Pair* a, int64_t stride, const Pair* b, int64_t size_k, float* out,
+                                   int64_t out_stride, bool add, Prefetcher& prefetcher) {
 #if defined(__AVX512BF16__)
   constexpr int64_t HEIGHT = WIDTH > 2 ? DOT_ROWS / 2 : DOT_ROWS;  // at least 12 sums hide the latency, and 24 fit
   constexpr int64_t STEPS = 4;                                     // memory delivers about one cache line in this many
@@ -33,7 +33,7 @@ template <int64_t WIDTH, bool INTERLEAVED>
       });
     }
     unrolled<HEIGHT * WIDTH>([&](int64_t n) {
-      float* to = out + (row + n / WIDTH) * BLOCK_N + n % WIDTH * LANES;
+      float* to = out + (row + n / WIDTH) * out_stride + n % WIDTH * LANES;
       const Vec sum = sums[n / WIDTH][n % WIDTH];
       (add ? sum + Vec::loadu(to) : sum).store(to);
     });

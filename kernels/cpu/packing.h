@@ -24,18 +24,30 @@ inline at::ScalarType packed_dtype(Route route) { return route == Route::widened
 
 using Pair [[gnu::may_alias]] = uint32_t;  // two bfloat16 values
 
+// Pairs two rows of at most 2 · LANES values, with zeros past `count`.
+C10_ALWAYS_INLINE void interleave_rows(const at::BFloat16* even, const at::BFloat16* odd, int64_t count, Pair* to) {
+  using Halves = at::vec::Vectorized<at::BFloat16>;
+  alignas(64) uint16_t rows[2][2 * LANES];
+  Halves::loadu(even, count).store(rows[0]);
+  Halves::loadu(odd, count).store(rows[1]);
+  for (int64_t j = 0; j < 2 * LANES; ++j) to[j] = rows[0][j] | uint32_t(rows[1][j]) << 16;
+}
+
 // Pairs the rows of a block of at most STEP_K × COLUMNS, with zeros past its edges.
 template <int64_t COLUMNS>
 void interleave(Matrix from, Pair* __restrict to) {
   alignas(64) uint16_t padded[STEP_K * COLUMNS];
-  if (from.column_stride != 1 || from.rows < STEP_K || from.columns < COLUMNS) {
+  if (from.column_stride != 1 || from.rows < STEP_K) {
     const Matrix whole = Matrix::dense(padded, at::kBFloat16, STEP_K, COLUMNS, COLUMNS);
     copy_padded(from, whole);
     from = whole;
   }
   for (int64_t k = 0; k < STEP_K; k += 2, to += COLUMNS) {
-    const uint16_t *even = from.at<uint16_t>(k, 0), *odd = from.at<uint16_t>(k + 1, 0);
-    for (int64_t j = 0; j < COLUMNS; ++j) to[j] = even[j] | uint32_t(odd[j]) << 16;
+    const at::BFloat16 *even = from.at<at::BFloat16>(k, 0), *odd = from.at<at::BFloat16>(k + 1, 0);
+    unrolled<COLUMNS / (2 * LANES)>([&](int64_t piece) {
+      const int64_t j = piece * 2 * LANES;
+      interleave_rows(even + j, odd + j, std::clamp<int64_t>(from.columns - j, 0, 2 * LANES), to + j);
+    });
   }
 }
 

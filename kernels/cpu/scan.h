@@ -39,7 +39,7 @@ class Scan {
   void run(c10::function_ref<void(const Tile&, int64_t)> inspect = {}) {
     in_parallel(panels, [&](int64_t panel) { begin(panel); });
     for_each_logit_tile(operands, exp_logits, [&](const Tile& tile, int64_t part) {
-      PartialSums& sums = sums_of(part, tile.column / BLOCK_N);
+      PartialSums& sums = sums_of(part, tile.panel());
       if (inspect) inspect(tile, part);
       if (stats) add_raw_logits(tile, sums);
       for_each_label(operands, tile, [](int64_t, float& entry) { entry = MASKED; });

@@ -3,7 +3,7 @@
 // Each strip is summed against its own maxima and then merged into its part's sums, so nothing stored is ever rescaled.
 #pragma once
 
-#include "two_heads.h"
+#include "exact_logits.h"
 
 namespace fastpref {
 
@@ -56,7 +56,15 @@ class ScanBoth {
         for (int side : {0, 1}) multipliers[side].staged.view_or_load(rows_from(side, row, rows));
         for (int64_t panel = own.first; panel < own.end; ++panel) {
           const int64_t first = panel * BLOCK_N;
-          Tile tiles[2];
+          const Tile place{nullptr, row, first, height, tokens[0].panels.columns(panel)};
+          TwoHeadSums* sums = sums_of(division.part(thread), first);
+          if (heads[0].hidden.dtype != at::kBFloat16) {
+            compare(place, sums, [&](int side, int64_t i) {
+              return Strip(ExactLogits(heads[side], multipliers[side].staged, tokens[side].panels, place, i));
+            });
+            continue;
+          }
+          Tile tiles[] = {place, place};
           for (int side : {0, 1}) {
             Prefetcher prefetcher;
             tokens[side].panels.prefetch_share(prefetcher, rows_from(side, row + height, rows), panel, own);
@@ -64,11 +72,11 @@ class ScanBoth {
               prefetcher.add(store->at(row + i, first).memory());
             }
             multipliers[side].multiply(tokens[side].panels, panel, prefetcher);
-            tiles[side] = {multipliers[side].values, row, first, height, tokens[side].panels.columns(panel)};
+            tiles[side].values = multipliers[side].values;
             to_raw_logits(heads[side], tiles[side]);
             for_each_label(heads[side], tiles[side], [](int64_t, float& entry) { entry = -INFINITY; });
           }
-          compare(tiles[0], tiles[1], sums_of(division.part(thread), first));
+          compare(place, sums, [&](int side, int64_t i) { return Strip(tiles[side], i, heads[side].out_scale); });
         }
       }
     });
@@ -88,13 +96,14 @@ class ScanBoth {
 
  private:
   // The last tile also fills the store's padding, with strips that have no rows.
-  void compare(const Tile& policy, const Tile& ref, TwoHeadSums* sums) const {
-    const bool pads = store && policy.row + policy.rows == size;
-    for (int64_t i = 0; i < (pads ? store->rows - policy.row : policy.rows); i += STRIP_ROWS) {
-      Strip x(policy, i, heads[0].out_scale), y(ref, i, heads[1].out_scale);
-      with_kind(kind, [&]<Kind KIND>() { compare_strips<KIND>(x, y, policy.columns, sums); });
+  template <class MakeStrip>
+  void compare(const Tile& tile, TwoHeadSums* sums, const MakeStrip& strip) const {
+    const bool pads = store && tile.row + tile.rows == size;
+    for (int64_t i = 0; i < (pads ? store->rows - tile.row : tile.rows); i += STRIP_ROWS) {
+      Strip x = strip(0, i), y = strip(1, i);
+      with_kind(kind, [&]<Kind KIND>() { compare_strips<KIND>(x, y, tile.columns, sums); });
       if (!store) continue;
-      const StoredStrip out = store->at(policy.row + i, policy.column);
+      const StoredStrip out = store->at(tile.row + i, tile.column);
       x.write(out.level, out.anchors.row(0));
       y.write(out.gap, out.anchors.row(1));
     }
@@ -112,7 +121,11 @@ class ScanBoth {
         });
       }
       for (int64_t i = rows; i < STRIP_ROWS; ++i) std::fill_n(values[i], VECTORS, Vec(MASKED));
-      anchor = largest;
+      anchor = pending = largest;
+    }
+
+    explicit Strip(const ExactLogits& logits) {
+      logits.round(reinterpret_cast<float*>(values), reinterpret_cast<float*>(anchor.data()));
     }
 
     void write(Matrix plane, Matrix anchors) {
@@ -123,7 +136,7 @@ class ScanBoth {
     union {  // or each would first be zeroed
       Vec values[STRIP_ROWS][VECTORS];
     };
-    Running anchor;
+    Running anchor, pending;  // the second has yet to be subtracted from the values
   };
 
   // Adds to `sums`, and leaves the levels in `policy` and the gaps in `ref`.
@@ -134,8 +147,9 @@ class ScanBoth {
       TwoHeadSums own = TwoHeadSums::none();
       own.top = policy.anchor[v];
       own.ref_top = ref.anchor[v];
+      const Vec pending = policy.pending[v], ref_pending = ref.pending[v];
       for (int64_t i = 0; i < STRIP_ROWS; ++i) {
-        const Vec x = policy.values[i][v] - own.top, y = ref.values[i][v] - own.ref_top, gap = x - y;
+        const Vec x = policy.values[i][v] - pending, y = ref.values[i][v] - ref_pending, gap = x - y;
         const Vec e = exp(x), ref_e = exp(y);
         own.sumexp = own.sumexp + e;
         own.ref_sumexp = own.ref_sumexp + ref_e;

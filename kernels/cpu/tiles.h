@@ -15,6 +15,8 @@ struct Tile {
   int64_t row, column, rows, columns;
 
   Matrix matrix() const { return Matrix::dense(values, at::kFloat, rows, columns, BLOCK_N); }
+  Matrix place_in(Matrix whole) const { return whole.block(row, column, rows, columns); }
+  int64_t panel() const { return column / BLOCK_N; }
   Vec vec(int64_t i, int64_t v) const { return Vec::loadu(values + i * BLOCK_N + v * LANES); }
 };
 
@@ -26,29 +28,34 @@ class Multiplier {
 
   // `values = staged @ panel`.
   void multiply(const Panels& b, int64_t panel, Prefetcher prefetcher = {}) {
-    for (int64_t k = 0; k < b.size_k; k += BLOCK_K) {
-      staged.route == Route::dots ? with_dots(b, panel, k, prefetcher) : with_aten(b, panel, k, prefetcher);
-    }
+    if (staged.route == Route::dots) return with_dots(b, panel, values, BLOCK_N, false, prefetcher);
+    for (int64_t k = 0; k < b.size_k; k += BLOCK_K) with_aten(b, panel, k, prefetcher);
   }
 
-  // Visits the tiles of `a @ b` in these rows and panels. `out` is the matrix of that shape which `visit` touches, if
-  // any, and `later` is whatever this thread will read once it is done.
-  template <class Visit>
-  void walk(Matrix a, Range rows, const Panels& b, Range panels, const Visit& visit, Matrix out,
-            std::array<Matrix, 2> later = {}) {
+  // `out = staged @ panel`, or `out += staged @ panel`, rounded once. The rows of `out` are contiguous.
+  void multiply_into(Matrix out, bool add, const Panels& b, int64_t panel, Prefetcher prefetcher) {
+    const bool is_whole = out.dtype == at::kFloat && out.rows % DOT_ROWS == 0 && out.columns % LANES == 0;
+    if (staged.route == Route::dots && is_whole) {
+      return with_dots(b, panel, out.at<float>(0, 0), out.row_stride, add, prefetcher);
+    }
+    multiply(b, panel, prefetcher);
+    if (!add) return copy(Matrix::dense(values, at::kFloat, out.rows, out.columns, BLOCK_N), out);
+    with_type(out.dtype, [=, this]<class T>(T) {
+      for (int64_t i = 0; i < out.rows; ++i) accumulate(values + i * BLOCK_N, out.at<T>(i, 0), out.columns);
+    });
+  }
+
+  // Stages these rows of `a` in turn, and calls `step(tile, prefetcher)` to multiply them by each of these panels.
+  // `later` is what this thread will stage once it is done.
+  template <class Step>
+  void walk(Matrix a, Range rows, const Panels& b, Range panels, const Step& step, Matrix later = {}) {
     const auto rows_from = [&](int64_t row) { return a.block(row, 0, std::min(BLOCK_M, rows.end - row), a.columns); };
-    for (int64_t row = rows.first, done = 0; row < rows.end; row += BLOCK_M) {
-      const Matrix next = row + BLOCK_M < rows.end ? rows_from(row + BLOCK_M) : later[0];
+    for (int64_t row = rows.first; row < rows.end; row += BLOCK_M) {
       staged.view_or_load(rows_from(row));
       for (int64_t panel = panels.first; panel < panels.end; ++panel) {
-        const Tile tile{values, row, panel * BLOCK_N, rows_from(row).rows, b.columns(panel)};
         Prefetcher prefetcher;
-        prefetcher.add(later[1], {done, done + tile.rows}, rows.size() * panels.size());
-        b.prefetch_share(prefetcher, next, panel, panels);
-        if (out.data) prefetcher.add(out.block(tile.row, tile.column, tile.rows, tile.columns));
-        multiply(b, panel, prefetcher);
-        visit(tile);
-        done += tile.rows;
+        b.prefetch_share(prefetcher, row + BLOCK_M < rows.end ? rows_from(row + BLOCK_M) : later, panel, panels);
+        step(Tile{values, row, panel * BLOCK_N, rows_from(row).rows, b.columns(panel)}, prefetcher);
       }
     }
   }
@@ -57,13 +64,16 @@ class Multiplier {
   alignas(64) float values[BLOCK_M * BLOCK_N] = {};
 
  private:
-  void with_dots(const Panels& b, int64_t panel, int64_t k, Prefetcher& prefetcher) {
+  void with_dots(const Panels& b, int64_t panel, float* out, int64_t out_stride, bool add, Prefetcher& prefetcher) {
     const auto kernel = (staged.interleaved ? dot_products_for<true> : dot_products_for<false>)(b.columns(panel));
-    const auto* right = reinterpret_cast<const Pair*>(b.at<at::BFloat16>(panel, k));
-    const Matrix a = staged.block(k);
-    const int64_t size_k = round_up(std::min(BLOCK_K, b.rows() - k), 2);  // without most of the padding
-    for (int64_t row = 0; row < a.rows; row += DOT_ROWS) {
-      kernel(staged.pairs(k, row), a.row_stride / 2, right, size_k, values + row * BLOCK_N, k > 0, prefetcher);
+    for (int64_t k = 0; k < b.size_k; k += BLOCK_K) {
+      const auto* right = reinterpret_cast<const Pair*>(b.at<at::BFloat16>(panel, k));
+      const Matrix a = staged.block(k);
+      const int64_t size_k = round_up(std::min(BLOCK_K, b.rows() - k), 2);  // without most of the padding
+      for (int64_t row = 0; row < a.rows; row += DOT_ROWS) {
+        kernel(staged.pairs(k, row), a.row_stride / 2, right, size_k, out + row * out_stride, out_stride, add || k > 0,
+               prefetcher);
+      }
     }
   }
 
@@ -104,16 +114,20 @@ struct Division {
   const int64_t row_count, panel_count, parts, groups;
 };
 
-// Calls `visit(tile, part)` for every tile of `a @ b`, where `part` is which of the `row_parts` it lies in.
-template <class Visit>
-void for_each_tile(Matrix a, Matrix b, Route route, Matrix out, const Visit& visit) {
+// Calls `step(multiplier, panels, tile, prefetcher, part)` to multiply each tile of `a @ b`, where `part` is which of
+// the `row_parts` it lies in. `out` is the matrix of that shape which the step touches, if any.
+template <class Step>
+void for_each_tile(Matrix a, Matrix b, Route route, Matrix out, const Step& step) {
   const SharedPanels shared(b, route);
   const Division division(a.rows, shared.panels.count);
   const at::Tensor staging = StagedRows::allocate(division.threads(), a.columns, route);
   in_parallel(division.threads(), [&](int64_t thread) {
-    const auto visit_own = [&](const Tile& tile) { visit(tile, division.part(thread)); };
-    Multiplier(Matrix::of(staging, thread), route)
-        .walk(a, division.rows(thread), shared.panels, division.panels(thread), visit_own, out);
+    Multiplier multiplier(Matrix::of(staging, thread), route);
+    const auto own_step = [&](const Tile& tile, Prefetcher& prefetcher) {
+      if (out.data) prefetcher.add(tile.place_in(out));
+      step(multiplier, shared.panels, tile, prefetcher, division.part(thread));
+    };
+    multiplier.walk(a, division.rows(thread), shared.panels, division.panels(thread), own_step);
   });
 }
 

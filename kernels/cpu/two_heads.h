@@ -17,11 +17,10 @@ void with_kind(Kind kind, const Function& function) {
 }
 
 // `e − ref_e` for two exponentials whose exponents differ by `gap`, to the precision of the gap.
-template <class V>
-C10_ALWAYS_INLINE V exp_difference(V e, V ref_e, V gap) {
-  V series(1 / 120.f);
-  for (float coefficient : {1 / 24.f, 1 / 6.f, 1 / 2.f, 1.f}) series = fmadd(series, gap, V(coefficient));
-  return V::blendv(e - ref_e, ref_e * gap * series, gap.abs() < V(0.125f));
+C10_ALWAYS_INLINE Vec exp_difference(Vec e, Vec ref_e, Vec gap) {
+  Vec series(1 / 120.f);
+  for (float coefficient : {1 / 24.f, 1 / 6.f, 1 / 2.f, 1.f}) series = fmadd(series, gap, Vec(coefficient));
+  return Vec::blendv(e - ref_e, ref_e * gap * series, gap.abs() < Vec(0.125f));
 }
 
 // Two heads are taken in strips of this many vocabulary entries, so that both stay in the first level of cache.

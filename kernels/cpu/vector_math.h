@@ -25,19 +25,30 @@ C10_ALWAYS_INLINE void unrolled(const Step& step) {
   }(std::make_integer_sequence<int64_t, COUNT>());
 }
 
-// 2^x for x < 127, within 1e-7 before rounding. It is exactly 1 at 0, and 0 where the result would be subnormal:
-// many processors multiply those a hundred times slower.
-C10_ALWAYS_INLINE Vec exp2(Vec x) {
-  const Vec rounder(0x1.8p23f + 127);  // adding it leaves round(x) + 127, the result's exponent, in the lowest bits
-  x = clamp_min(x, Vec(-127.f));
-  const Vec exponent = x + rounder, fraction = x - (exponent - rounder);
-  Vec power(0.00132647272f);
-  for (float coefficient : {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.f}) {
-    power = fmadd(power, fraction, Vec(coefficient));
+// 2^x as scale · (1 + fraction · slope), for x < 127.
+struct PowerOfTwo {
+  C10_ALWAYS_INLINE explicit PowerOfTwo(Vec x) {
+    const Vec rounder(0x1.8p23f + 127);  // adding it leaves round(x) + 127, the result's exponent, in the lowest bits
+    x = clamp_min(x, Vec(-127.f));
+    const Vec exponent = x + rounder;
+    fraction = x - (exponent - rounder);
+    for (float coefficient : {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f}) {
+      slope = fmadd(slope, fraction, Vec(coefficient));
+    }
+    scale = at::vec::cast<float>(at::vec::cast<int32_t>(exponent) << Bits(23));
   }
-  return power * at::vec::cast<float>(at::vec::cast<int32_t>(exponent) << Bits(23));
-}
 
+  // Within 1e-7 before rounding. It is exactly 1 at 0, and 0 where the result would be subnormal: many processors
+  // multiply those a hundred times slower.
+  Vec value() const { return fmadd(slope, fraction, Vec(1.f)) * scale; }
+
+  // This keeps the digits of a small x.
+  Vec less_1() const { return fmadd(slope * fraction, scale, scale - Vec(1.f)); }
+
+  Vec scale, fraction, slope = 0.00132647272f;
+};
+
+C10_ALWAYS_INLINE Vec exp2(Vec x) { return PowerOfTwo(x).value(); }
 C10_ALWAYS_INLINE Vec exp(Vec x) { return exp2(x * Vec(LOG2E)); }
 
 // The natural logarithm of a positive, finite x, within 4e-8 before rounding. For 0 it is about −88.
@@ -65,6 +76,17 @@ C10_ALWAYS_INLINE Vec tanh(Vec x) {
     below = fmadd(below, square, Vec(coefficient));
   }
   return clamp_max(clamp_min(x * above / below, Vec(-1.f)), Vec(1.f));
+}
+
+template <class T>
+C10_ALWAYS_INLINE Vec widened(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return Vec::loadu(from);
+  } else {
+    Vec wide;
+    at::vec::load_to_float(from, wide);
+    return wide;
+  }
 }
 
 // Two vectors of floats, which is one vector of a 16-bit dtype.

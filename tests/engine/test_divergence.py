@@ -28,7 +28,7 @@ def check(backend, kind, hidden, weight, labels, ref, *, in_norm=False, workspac
         assert_values(actual.nan_to_num(math.nan, 1, -1), expected.nan_to_num(math.nan, 1, -1))
     if in_norm:
         assert_passed([compare_divergences(kind, found.divergence, true.divergence, hidden.dtype)])
-    upstream = torch.rand_like(found.divergence) + 0.5
+    upstream = (torch.rand_like(found.divergence) + 0.5) * (256 if hidden.dtype == torch.float16 else 1)  # a loss scale
     grads = torch.autograd.grad(found.divergence, (hidden, weight), upstream)
     for grad, true_grad in zip(grads, torch.autograd.grad(true.divergence, leaves, upstream.double()), strict=True):
         assert_gradient(grad, true_grad)
@@ -54,7 +54,7 @@ def test_the_reference_has_the_textbook_values(kind):
 def test_equal_heads_give_exactly_zero(backend, device, kind, dtype):
     hidden, weight, labels = problem(9, vocabulary=700, dtype=dtype, device=device)
     head = {"bias": torch.randn(700, device=device), "logit_scale": 0.9, "softcap": 20.0 if kind == "jsd" else None}
-    ref = ReferenceHead(hidden, weight, **head)
+    ref = ReferenceHead(hidden, weight.T.contiguous().T, **head)
     found = fastpref.token_divergence(hidden, weight, labels, ref, kind=kind, temperature=0.7, backend=backend, **head)
     assert torch.equal(found.logprobs, found.ref_logprobs)
     assert not any(
@@ -63,11 +63,32 @@ def test_equal_heads_give_exactly_zero(backend, device, kind, dtype):
 
 
 @kinds
+@pytest.mark.parametrize("softcap", [None, 60.0])
+def test_float32_heads_that_nearly_agree_on_large_logits_from_unlike_operands(backend, device, kind, softcap):
+    """Even exact logits would miss the tolerance, once they were rounded to float32."""
+    hidden, weight, labels = problem(12, vocabulary=500, device=device)
+    labels[::2] = (hidden @ weight.T).argmax(1)[::2]
+    near = torch.cat([hidden + 0.005 * torch.randn_like(hidden), torch.ones_like(hidden[:, :8])], 1).flip(1) * 2
+    wider = torch.cat([weight, torch.full_like(weight[:, :8], 2.5)], 1).flip(1)
+    ref = ReferenceHead(near.detach(), wider.detach(), logit_scale=0.5, softcap=softcap)
+    options = {"bias": torch.full((500,), 20.0, device=device), "softcap": softcap, "temperature": 0.9}
+    assert check(backend, kind, hidden, weight, labels, ref, in_norm=True, **options).divergence.mean() < 2e-4
+
+
+@kinds
 def test_heads_that_nearly_agree(backend, device, kind):
     hidden, weight, labels = problem(24, vocabulary=1500, dtype=torch.bfloat16, device=device)
     ref = ReferenceHead((hidden + 0.005 * torch.randn_like(hidden)).detach(), weight.detach())
     assert 5e-5 < reference.token_divergence(hidden, weight, labels, ref).divergence.mean() < 1.5e-4
     check(backend, kind, hidden, weight, labels, ref, in_norm=True)
+
+
+@pytest.mark.parametrize("beta", [0.005, 0.995])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_lopsided_mixture_of_heads_that_nearly_agree(backend, device, beta, dtype):
+    hidden, weight, labels = problem(16, vocabulary=500, dtype=dtype, device=device)
+    ref = ReferenceHead((hidden + 0.005 * torch.randn_like(hidden)).detach(), weight.detach())
+    check(backend, "jsd", hidden, weight, labels, ref, in_norm=True, beta=beta)
 
 
 @kinds
@@ -82,8 +103,9 @@ def test_heads_that_have_nothing_in_common(backend, device, kind, temperature):
 @pytest.mark.parametrize(
     ("banning", "low"), [("policy", -math.inf), ("reference", -math.inf), ("both", -math.inf), ("reference", -1e9)]
 )
-def test_banned_tokens(backend, device, kind, banning, low):
-    hidden, weight, labels = problem(8, vocabulary=600, dtype=torch.bfloat16, device=device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_banned_tokens(backend, device, kind, banning, low, dtype):
+    hidden, weight, labels = problem(8, vocabulary=600, dtype=dtype, device=device)
     bias = torch.zeros(600, device=device)
     bias[200:520] = low  # a whole tile, and parts of two
     labels = labels % 200
@@ -133,9 +155,11 @@ def test_a_frozen_head_whose_other_values_get_gradients_too():
         assert_gradient(*grads)
 
 
-@pytest.mark.parametrize("coupled", [False, True])
-def test_the_single_pass_takes_any_loss_and_upstream_gradient(coupled):
-    hidden, weight, labels = problem(6, 8, vocabulary=512, ignored=0.2)
+@pytest.mark.parametrize(("coupled", "frozen"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("shape", [(6, 8), (2, 40)])
+def test_a_loss_at_hand_takes_any_upstream_gradient(coupled, frozen, shape):
+    hidden, weight, labels = problem(*shape, vocabulary=512, ignored=0.2)
+    weight.requires_grad_(not frozen)
     ref, scale = ReferenceHead(hidden.detach() * 0.9, weight), torch.tensor(0.3, requires_grad=True)
 
     def loss_fn(t):
@@ -145,7 +169,7 @@ def test_the_single_pass_takes_any_loss_and_upstream_gradient(coupled):
 
     def gradients(library, **options):
         out = library.linear_divergence_loss(hidden, weight, labels, ref, loss_fn, **options)
-        return torch.autograd.grad(-3 * out.loss + out.divergence[0].sum(), (hidden, weight, scale))
+        return torch.autograd.grad(-3 * out.loss + out.divergence[0].sum(), (hidden, scale, weight)[: 3 - frozen])
 
     for grad, true_grad in zip(gradients(fastpref, workspace_mib=0.09), gradients(reference), strict=True):
         assert_gradient(grad, true_grad)
@@ -237,7 +261,10 @@ def real_states():
 @pytest.mark.hub
 @kinds
 @pytest.mark.parametrize("name", ["torch", "cpu"])
-def test_a_real_model_beside_its_nudged_copy(real_states, name, kind):
-    hidden, before, weight = (each.bfloat16().requires_grad_() for each in real_states[:3])
-    found = check(name, kind, hidden, weight, real_states[3], ReferenceHead(before, weight), in_norm=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16])
+def test_a_real_model_beside_its_nudged_copy(real_states, name, kind, dtype):
+    """To be quick, only bfloat16 takes the whole vocabulary. Its first sixth has most of the probability."""
+    size = None if dtype == torch.bfloat16 else 8192
+    hidden, before, weight = (each[:size].to(dtype).requires_grad_() for each in real_states[:3])
+    found = check(name, kind, hidden, weight, real_states[3] % len(weight), ReferenceHead(before, weight), in_norm=True)
     assert 1e-5 < found.divergence.mean() * (4 if kind == "jsd" else 1) < 3e-4

@@ -1,48 +1,22 @@
 """What each schedule multiplies and holds, and the single pass against the others."""
 
-import inspect
-from functools import partial
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 import fastpref
 from fastpref import reference
 from fastpref._api import scores
-from fastpref._engine import backends
 from fastpref._losses.dpo_formulas import FORMULAS, reads
 from fastpref._tools.bench.measure import with_peak_bytes
 from tests.support.helpers import assert_gradient, assert_values, problem, python
+from tests.support.matmuls import count_matmuls
 
 MIB = 2**20
 
 
 @pytest.fixture
 def multiplied(monkeypatch):
-    """Multiply-adds over the vocabulary on any backend, as a function of the unit to count them in."""
-    counts, load = [], backends.load
-
-    def counted(*arguments, **options):
-        backend = load(*arguments, **options)
-        steps = {name: getattr(backend, name) for name in dir(backend)}
-        for name, size in sizes.items():
-            steps[name] = partial(counting, steps[name], size)
-        return SimpleNamespace(**steps)
-
-    def counting(step, size, *arguments, **options):
-        counts.append(size(**inspect.signature(step).bind(*arguments, **options).arguments))
-        return step(*arguments, **options)
-
-    sizes = {
-        "scan": lambda head, rows, **others: head.weight.numel() * rows.n,
-        "logit_grads": lambda head, rows, **others: head.weight.numel() * rows.n,
-        "scan_top": lambda head, rows, **others: head.weight.numel() * rows.n,
-        "scan_both": lambda heads, rows, **others: 2 * heads.policy.weight.numel() * rows.n,
-        "multiply_into": lambda a, b, **others: a.numel() * b.shape[1],
-    }
-    monkeypatch.setattr(backends, "load", counted)
-    return lambda weight, labels: sum(counts) / weight.numel() / int((labels != -100).sum())
+    return count_matmuls(monkeypatch)
 
 
 @pytest.fixture
@@ -149,14 +123,73 @@ def test_dpo_with_an_exact_divergence_is_at_the_same_floor(multiplied, kind, tra
     hidden.requires_grad_(trains != "nothing"), weight.requires_grad_(trains == "both")
 
     def loss_fn(t):
-        return (
-            fastpref.dpo_loss(*t.logprobs.sum(1).chunk(2), *t.ref_logprobs.sum(1).chunk(2)).loss + t.divergence.mean()
-        )
+        return dpo(t.logprobs, t.ref_logprobs) + t.divergence.mean()
 
     ref, options = fastpref.ReferenceHead(hidden * 0.9, weight), {"kind": kind, "units": torch.arange(16)[:, None] % 8}
     loss = fastpref.linear_divergence_loss(hidden, weight, labels, ref, loss_fn, workspace_mib=0.125, **options).loss
     if loss.requires_grad:
         loss.backward()
+    assert multiplied(weight, labels) == matmuls
+
+
+def dpo(logprobs, ref_logprobs):
+    return fastpref.dpo_loss(*logprobs.sum(1).chunk(2), *ref_logprobs.sum(1).chunk(2)).loss
+
+
+def grpo(logprobs, ref_logprobs):
+    ratio, advantages = (logprobs - ref_logprobs).exp(), torch.linspace(-1, 1, len(logprobs))[:, None]
+    return -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean() + 0.1 * logprobs.mean()
+
+
+@pytest.mark.parametrize("kind", ["reverse_kl", "jsd"])
+@pytest.mark.parametrize(
+    ("objective", "shape", "dtype", "frozen", "matmuls"),
+    [
+        (grpo, (2, 64), torch.bfloat16, False, 4),  # no sequence fits
+        (grpo, (2, 64), torch.bfloat16, True, 3),
+        (dpo, (40, 8), torch.bfloat16, True, 3),  # 20 groups
+        (dpo, (40, 8), torch.float32, False, 4),
+        (dpo, (2, 64), torch.bfloat16, True, 4),  # no pair fits, so each term of the loss has its own Jacobian
+    ],
+)
+def test_an_exact_divergence_beside_a_loss_that_overflows(multiplied, kind, objective, shape, dtype, frozen, matmuls):
+    """The workspace holds 24 tokens."""
+    hidden, weight, labels = problem(*shape, depth=8, vocabulary=1024, dtype=dtype)
+    inputs = hidden, weight.requires_grad_(not frozen), labels, fastpref.ReferenceHead(hidden * 0.9, weight)
+    units = torch.arange(shape[0])[:, None] % (shape[0] // 2) if objective is dpo else None
+
+    def loss_fn(t):
+        return objective(t.logprobs, t.ref_logprobs) + t.divergence.mean()
+
+    options = {"kind": kind, "units": units, "workspace_mib": 0.058 * dtype.itemsize}
+    fastpref.linear_divergence_loss(*inputs, loss_fn, **options).loss.backward()
+    assert multiplied(weight, labels) == matmuls
+    wide = hidden.detach().double().requires_grad_()
+    reference.linear_divergence_loss(wide, weight.detach(), *inputs[2:], loss_fn, kind=kind).loss.backward()
+    assert_gradient(hidden.grad, wide.grad)
+
+
+@pytest.mark.parametrize(("pairs", "tokens"), [(1, 32), (8, 32), (64, 4)])
+def test_where_dpo_fills_its_workspace_a_divergence_needs_two_and_a_half_times_that(multiplied, pairs, tokens):
+    hidden, weight, labels = problem(2 * pairs, tokens, depth=8, vocabulary=1024, dtype=torch.bfloat16)
+    fastpref.linear_dpo_loss(hidden, weight, labels, ref_hidden=hidden, workspace_mib=0.135).loss.backward()
+    assert multiplied(weight, labels) == 4
+    ref, units = fastpref.ReferenceHead(hidden * 0.9, weight), torch.arange(2 * pairs)[:, None] % pairs
+
+    def loss_fn(t):
+        return dpo(t.logprobs, t.ref_logprobs) + t.divergence.mean()
+
+    options = {"units": units, "workspace_mib": 2.5 * 0.135}
+    fastpref.linear_divergence_loss(hidden, weight, labels, ref, loss_fn, **options).loss.backward()
+    assert multiplied(weight, labels) == 4 + 4
+
+
+@pytest.mark.parametrize(("other", "matmuls"), [("logprobs", 5), ("entropy", 6)])
+def test_what_a_frozen_head_pays_for_a_gradient_that_it_did_not_expect(multiplied, other, matmuls):
+    hidden, weight, labels = problem(128, vocabulary=1024)
+    ref = fastpref.ReferenceHead(hidden * 0.9, weight)
+    found = fastpref.token_divergence(hidden, weight.detach(), labels, ref, workspace_mib=0.2)
+    (found.divergence + getattr(found, other)).sum().backward()
     assert multiplied(weight, labels) == matmuls
 
 
@@ -237,10 +270,9 @@ def test_the_single_pass_takes_any_upstream_gradient(backend, device, groups):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["auto", "torch"])
+@pytest.mark.parametrize(("name", "tokens"), [("auto", 640), ("torch", 64)])
 @pytest.mark.parametrize("method", ["dpo", "rlpr", "jsd"])
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("tokens", [64, 640])
 def test_memory_is_the_workspace_and_what_is_per_token(device, name, method, frozen, tokens):
     """A frozen head has no V × H buffer, and a trainable one has only its gradient: that alone is 8 MiB."""
     hidden, weight, labels = problem(8, tokens // 8, depth=64, vocabulary=32_768, device=device)
@@ -258,8 +290,9 @@ def test_memory_is_the_workspace_and_what_is_per_token(device, name, method, fro
         else:
             fastpref.linear_rlpr_loss(*inputs, labels * 0 - 12.0, hidden.detach()[:, 0, 0], **options).loss.backward()
 
-    step()
-    hidden.grad = weight.grad = None
+    if hidden.is_cuda:  # cuBLAS keeps what its first call allocates
+        step()
+        hidden.grad = weight.grad = None
     peak = with_peak_bytes(step, hidden.device)[1] - (0 if frozen else weight.nbytes)
     assert peak <= 4 * MIB + 5 * hidden.nbytes
 

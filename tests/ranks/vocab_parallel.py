@@ -15,6 +15,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 import fastpref
 from fastpref import reference
 from tests.support.helpers import assert_gradient, assert_values, problem
+from tests.support.matmuls import count_matmuls
 
 
 def with_ids(labels):
@@ -86,6 +87,34 @@ def two_heads_and_the_top_k():
     assert torch.equal(fastpref.token_divergence(hidden, shard, labels, part, **group).divergence.isinf(), labels >= 0)
 
 
+def two_heads_at_the_floor(kind, frozen, at_hand, workspace_mib, matmuls):
+    """With an uneven split, only the answer is checked: the ranks must take the same steps all the same."""
+    torch.manual_seed(0)
+    hidden, weight, labels = problem(8, 8, vocabulary=1024, dtype=torch.bfloat16, ignored=0.1)
+    own = slice(512 if matmuls else 200, None) if dist.get_rank() else slice(512 if matmuls else 200)
+    part, whole = weight.detach()[own].requires_grad_(not frozen), weight.detach().double().requires_grad_()
+    wide = hidden.detach().double().requires_grad_()
+
+    def loss_fn(t):
+        return (t.logprobs.mean(1) / 9).exp().sum() + t.divergence.sum()
+
+    def backward(library, hidden, weight, **options):
+        inputs = hidden, weight, labels, fastpref.ReferenceHead(wide.detach().to(hidden).flip(0), weight)
+        if at_hand:
+            library.linear_divergence_loss(*inputs, loss_fn, kind=kind, **options).loss.backward()
+        else:
+            loss_fn(library.token_divergence(*inputs, kind=kind, **options)).backward()
+
+    with pytest.MonkeyPatch.context() as patch:
+        multiplied = count_matmuls(patch)
+        backward(fastpref, hidden, part, process_group=dist.group.WORLD, workspace_mib=workspace_mib)
+    backward(reference, wide, whole)
+    assert matmuls in (None, multiplied(part, labels))
+    assert_gradient(hidden.grad, wide.grad)
+    if not frozen:
+        assert_gradient(part.grad, whole.grad[own])
+
+
 def sequence_parallelism():
     """Each rank owns half of the tokens, and their gradient must be summed over the ranks exactly once."""
     mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
@@ -134,6 +163,14 @@ def mistakes():
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     plain_shards(), a_banned_label(), two_heads_and_the_top_k(), sequence_parallelism(), mistakes()
+    for kind, frozen in product(("reverse_kl", "jsd"), (False, True)):
+        for at_hand, workspace_mib, matmuls in [
+            (False, 640, 4 - frozen),
+            (True, 0.05, 4 - frozen),
+            (False, 0.05, 4 if frozen else None),
+        ]:
+            two_heads_at_the_floor(kind, frozen, at_hand, workspace_mib, matmuls)
+        two_heads_at_the_floor(kind, frozen, True, 0.05, None)
     with pytest.MonkeyPatch.context() as patch:
         a_group_of_one_rank_makes_no_collective(patch)
     print("passed", flush=True)

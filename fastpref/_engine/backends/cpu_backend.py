@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastpref._engine import softmax_state
-from fastpref._engine.divergence_state import KINDS, Sums, TwoHeads
+from fastpref._engine.divergence_state import COARSE, KINDS, Sums, TwoHeads
 from fastpref._engine.head import COLUMN_STEP, Head
 from fastpref._engine.matmuls import has_bfloat16_instructions
 from fastpref._engine.rows import Rows
@@ -23,6 +23,7 @@ build.load(
         "FASTPREF_SUMS_FIELDS": ",".join(Sums._fields),
         "FASTPREF_KINDS": ",".join(KINDS),
         "FASTPREF_HEADROOM": f"{HEADROOM}f",
+        "FASTPREF_COARSE": COARSE,
         "FASTPREF_COLUMN_STEP": COLUMN_STEP,
     }
 )

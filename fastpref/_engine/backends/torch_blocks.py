@@ -14,11 +14,8 @@ BLOCKS_ALIVE = 3
 _LOWEST_EXPONENT = {torch.float32: -87.0, torch.float64: -708.0}
 
 
-def raw_logits(head: Head, hidden: Tensor) -> Tensor:
-    raw = product(hidden, head.weight.T)
-    if head.bias is not None:
-        raw.add_(head.bias)
-    return raw if head.tanh_scale is None else raw.mul_(head.tanh_scale).tanh_()
+def raw_logits(head: Head, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return head.to_raw_logits_(product(hidden, head.weight.T, dtype))
 
 
 def exp(above: Tensor, out_scale: float, *, in_place: bool) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fastpref._engine.backends.torch_blocks import exp, put_at_labels, raw_logits
-from fastpref._engine.divergence_state import DivergenceState, TwoHeads, direction, merged, mixture_terms
+from fastpref._engine.divergence_state import DivergenceState, TwoHeads, anchored, direction, merged, mixture_terms
 from fastpref._engine.head import COLUMN_STEP, Head, padded
-from fastpref._engine.matmuls import wide
+from fastpref._engine.matmuls import difference_dtype, wide
 from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import MASKED
 from fastpref._engine.two_head_store import planes, steps_of
@@ -21,9 +21,8 @@ _BLOCKS_ALIVE = 10
 def scan_both(heads: TwoHeads, rows: Rows, sums: Tensor | None, stored: Tensor | None, *, scratch_bytes: int) -> None:
     for block, columns in _blocks(rows, heads.policy.vocab_size, scratch_bytes):
         chunk, part = heads.part(columns), rows.part(block)
-        x, y = _tiles(chunk.policy, part), _tiles(chunk.ref, part.of_reference())
-        top, ref_top = x.amax(2, keepdim=True), y.amax(2, keepdim=True)
-        gap = x.sub_(top) - y.sub_(ref_top)
+        (x, top), (y, ref_top) = _tiles(chunk.policy, part), _tiles(chunk.ref, part.of_reference())
+        gap = x - y
         e, ref_e = exp(x, 1, in_place=False), exp(y, 1, in_place=False)
         sumexp, gap_sum = _sum(e), _sum((ref_e if heads.kind == "forward_kl" else e) * gap)
         if sums is not None:
@@ -66,13 +65,14 @@ def divergence_grads(
         out[block, columns] = grad
 
 
-def _tiles(head: Head, rows: Rows) -> Tensor:
-    """`[n, steps, COLUMN_STEP]` logits, with `MASKED` in the label's column and beyond the edge."""
-    logits = raw_logits(head, rows.hidden).mul_(head.out_scale).clamp_(min=MASKED)
+def _tiles(head: Head, rows: Rows) -> tuple[Tensor, Tensor]:
+    """`[n, steps, COLUMN_STEP]` logits, `anchored`. They are `MASKED` in the label's column and beyond the edge."""
+    head = head._replace(weight=head.weight.contiguous())  # or equal heads in two layouts would round differently
+    logits = raw_logits(head, rows.hidden, difference_dtype(rows.hidden)).mul_(head.out_scale).clamp_(min=MASKED)
     put_at_labels(logits, head, rows, logits.new_full((1, 1), MASKED))
     if beyond := padded(head.vocab_size) - head.vocab_size:
         logits = torch.nn.functional.pad(logits, (0, beyond), value=MASKED)
-    return logits.view(len(logits), -1, COLUMN_STEP)
+    return anchored(logits.view(len(logits), -1, COLUMN_STEP), wide(rows.hidden.dtype))
 
 
 def _logprobs(heads: TwoHeads, dtype: torch.dtype, state: Tensor, stored: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastpref._engine.backends.torch_backend import as_operand, copy_rows
 from fastpref._engine.divergence_state import TwoHeads
 from fastpref._engine.head import COLUMN_STEP, Head
-from fastpref._engine.matmuls import multiply_into
+from fastpref._engine.matmuls import difference_dtype, multiply_into
 from fastpref._engine.rows import Rows
 from fastpref._engine.softmax_state import FIELDS, HEADROOM, Results, SoftmaxState
 from fastpref._engine.two_head_store import planes, steps_of
@@ -114,13 +114,14 @@ def scan_top(head: Head, rows: Rows, state: Tensor, k: int, *, scratch_bytes: in
 
 
 def scan_both(heads: TwoHeads, rows: Rows, sums: Tensor | None, stored: Tensor | None, *, scratch_bytes: int) -> None:
-    tile = tile_for_both(*_both_operands(heads, rows))
+    exact = rows.hidden.element_size() == 4 and difference_dtype(rows.hidden) == torch.float64
+    tile = tile_for_both(*_both_operands(heads, rows), exact=exact)
     steps = min(scratch_bytes, _MOST_PARTIALS) // (rows.n * both_kernel.partial_bytes(tile)) - 1
     for columns in cut(
         heads.policy.vocab_size, heads.policy.vocab_size if sums is None else max(steps, 1) * COLUMN_STEP
     ):
         store = None if stored is None else _store(stored[steps_of(columns)], heads, rows)
-        both_kernel.scan_both(*_both_operands(heads.part(columns), rows), sums, store, tile, heads.kind)
+        both_kernel.scan_both(*_both_operands(heads.part(columns), rows), sums, store, tile, heads.kind, exact=exact)
 
 
 def mixture_sums(
