@@ -55,10 +55,12 @@ def test_with_no_compiler_auto_says_so_once_and_cpu_raises(tmp_path, compiler, c
 def test_ranks_that_start_together_after_a_killed_build_build_once(tmp_path):
     site, cache = tmp_path / "a site with $paces", tmp_path / "cache"
     shutil.copytree(ROOT / "fastpref", site / "fastpref", ignore=shutil.ignore_patterns("__pycache__"))
-    installed = sorted(site.rglob("*"))
+    installed, compiler = sorted(site.rglob("*")), tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX") or "c++"} "$@" -O0\n')  # in a third of the time
+    compiler.chmod(0o755)
 
     def start():
-        environment = os.environ | {"TORCH_EXTENSIONS_DIR": str(cache), "PYTHONPATH": str(site)}
+        environment = os.environ | {"TORCH_EXTENSIONS_DIR": str(cache), "PYTHONPATH": str(site), "CXX": str(compiler)}
         command = [sys.executable, "-B", "-c", USE.format(backends=["cpu"])]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=tmp_path, env=environment, process_group=0, **pipes)
