@@ -9,6 +9,8 @@ pytest.register_assert_rewrite("tests.support.helpers", "tests.support.trainers"
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+# For the workers and the processes that tests start, whose idle threads would spin on a core that another needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

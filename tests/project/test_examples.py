@@ -49,7 +49,7 @@ def own(folder, rows):
 @pytest.mark.parametrize(
     ("name", "flags", "plot"),
     [
-        ("dpo_sentiment", "--pairs 2 --held-out 1 --new-tokens 4", "dpo/reward_against_kl.png"),
+        ("dpo_sentiment", "--beta 0.1 --pairs 2 --held-out 1 --new-tokens 4", "dpo/reward_against_kl.png"),
         ("reward_model", "--pairs 2 --held-out 4", "reward_model/margins.png"),
         ("rlpr", "--questions 2 --prompts 1 --rollouts 2 --new-tokens 16", "rlpr/reward.png"),
     ],
@@ -61,10 +61,10 @@ def test_the_default_model_and_data(example, tmp_path, name, flags, plot):
 
 @pytest.mark.slow
 def test_dpo_learns_a_user_s_whole_dialogues(example, tmp_path):
-    out = example("dpo_sentiment", f"{own(tmp_path, PAIRS)} --steps 3 --lr 1e-3 --beta 0.1 --max-length 250")
+    out = example("dpo_sentiment", f"{own(tmp_path, PAIRS)} --steps 3 --lr 1e-3 --max-length 250")
     assert "Left out 2 of 8 pairs" in out
     assert "Before training: reward 0.50" in out
-    assert "beta 0.1: reward 1.00" in out
+    assert all(f"beta {beta}: reward 1.00" in out for beta in (0.1, 0.5, 2.5))
 
 
 @pytest.mark.slow

@@ -85,9 +85,9 @@ def multiplications(trainer):
     with torch.profiler.profile(record_shapes=True) as profile:
         trainer.compute_loss(trainer.model, batch).backward()
     sides = []
-    for event in profile.events():
-        if event.name in ("aten::mm", "aten::addmm", "aten::addmm_"):
-            left, right = event.input_shapes[event.name != "aten::mm" :][:2]
+    for event in profile.profiler.kineto_results.events():  # `profile.events()` takes seconds to build their tree
+        if event.name() in ("aten::mm", "aten::addmm", "aten::addmm_"):
+            left, right = event.shapes()[event.name() != "aten::mm" :][:2]
             sides.append((*left, right[1]))
     return sum(map(math.prod, sides)), sum(math.prod(each) for each in sides if WIDE in each)
 
