@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -68,21 +67,11 @@ def test_installed_outside_the_checkout(tmp_path, source):
     python("-c", USE.format(site=str(site)), cwd=tmp_path, PYTHONPATH=str(site), TRITON_INTERPRET="1")
 
 
-def resolve(framework, folder):
-    (wanted := folder / "wanted.txt").write_text(framework, encoding="utf-8")
-    extras = ["--extra", "trl"] if framework.startswith(("axolotl", "unsloth")) else []
-    target = "--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_34"  # Axolotl needs 3.12
-    return python("-m", "uv", "pip", "compile", "pyproject.toml", wanted, *extras, *target).stdout.split()
-
-
-@pytest.fixture(scope="module")
-def resolutions(tmp_path_factory):
-    """All at once, since they mostly wait for the network."""
-    with ThreadPoolExecutor() as pool:
-        return {name: pool.submit(resolve, name, tmp_path_factory.mktemp("resolve")) for name in FRAMEWORKS}
-
-
 @pytest.mark.hub
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_resolves_beside_a_framework(resolutions, framework):
-    assert framework in resolutions[framework].result()
+def test_resolves_beside_a_framework(tmp_path, framework):
+    (wanted := tmp_path / "wanted.txt").write_text(framework, encoding="utf-8")
+    extras = ["--extra", "trl"] if framework.startswith(("axolotl", "unsloth")) else []
+    target = "--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_34"  # Axolotl needs 3.12
+    done = python("-m", "uv", "pip", "compile", "pyproject.toml", wanted, *extras, *target, "--no-python-downloads")
+    assert framework in done.stdout.split()
