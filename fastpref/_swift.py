@@ -9,7 +9,8 @@ from torch import Tensor
 from fastpref._trainers.report import show_saving
 from fastpref._trainers.seams import around, check_seam, replaced
 from fastpref._trainers.stand_ins import Scorer, StandIn, packed_backbone
-from fastpref.hf._adapter import ModelHandle, Pack
+from fastpref._trainers.vision import as_text
+from fastpref.hf._adapter import HeadOutputs, ModelHandle, Pack
 
 Method = Callable[..., Any]
 _check = partial(check_seam, release="ms-swift 4.6.0")
@@ -37,7 +38,12 @@ def patch(trainer: Any, pack: Pack) -> None:
         if applies:
             raise ValueError(obstacle)
     saving = show_saving(trainer, pack)
-    around(trainer, name, partial(answer, pack if rewards else Scorer(saving, pack)))
+    around(trainer, name, partial(answer, pack if rewards else (_TextScorer if pack else Scorer)(saving, pack)))
+
+
+class _TextScorer(Scorer):
+    def score(self, model: Any, inputs: dict[str, Any], labels: Tensor, *, stats: bool) -> HeadOutputs:
+        return super().score(model, as_text(inputs), labels, stats=stats)
 
 
 def _pairs(scorer: Scorer, trainer: Any, method: Method, model: Any, batch: Any, is_ref_model: bool = False) -> Any:

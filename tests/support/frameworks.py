@@ -14,13 +14,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 import yaml
 
 from fastpref._tools.tiny import byte_tokenizer
 from tests.support.helpers import python
-from tests.support.models import tiny
+from tests.support.models import COMMON, tiny
 
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
+LOCAL_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second: on loopback
 TRAINING = {
     "max_steps": 3,
     "gradient_accumulation_steps": 2,
@@ -54,6 +57,31 @@ def write_model(folder, family="llama", **changes):
     return str(folder)
 
 
+def write_vision_model(folder, family):
+    """A Qwen that takes images, with its processor, and two pictures beside its folder."""
+    from PIL import Image
+
+    tokenizer, names = byte_tokenizer(), ("vision_start", "vision_end", "image_pad", "video_pad", "im_start", "im_end")
+    tokenizer.add_tokens([f"<|{name}|>" for name in (*names, "endoftext")], special_tokens=True)
+    ids = {f"{name.removesuffix('_pad')}_token_id": 258 + n for n, name in enumerate(names[:4])}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+    text = COMMON | {"vocab_size": 272, "max_position_embeddings": 512, "head_dim": 8, "rope_parameters": rope}
+    if family == "qwen3_5":
+        text["layer_types"] = ["linear_attention", "full_attention"]
+        text |= {f"linear_{size}": 4 for size in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **ids)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    patches = {"patch_size": config.vision_config.patch_size}
+    name = "Qwen3VL" if family == "qwen3_5" else "Qwen2_5_VL"
+    videos = getattr(transformers, f"{name.replace('2_5_', '2')}VideoProcessor")(**patches)
+    processor = getattr(transformers, f"{name}Processor")
+    processor(transformers.Qwen2VLImageProcessor(**patches), tokenizer, videos).save_pretrained(folder)
+    for n in range(2):
+        Image.fromarray(torch.randint(256, (64, 64, 3)).byte().numpy()).save(folder.parent / f"{n}.png")
+    return str(folder)
+
+
 def write_rows(path, rows):
     path.parent.mkdir(exist_ok=True)
     path.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
@@ -83,13 +111,13 @@ class Run:
         return json.loads(states[0].read_bytes())["log_history"]
 
     def counts(self):
-        return [sum(entry[name] for entry in self.logs if "loss" in entry) for name in COUNTS]
+        return [sum(entry.get(name, 0) for entry in self.logs) for name in COUNTS]
 
 
 def _launch(folder, prefix, arguments, **environment):
     bin_first = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     own = {"HF_HOME": str(folder / "cache"), "MODELSCOPE_CACHE": str(folder / "cache"), "PATH": bin_first}
-    return python(*prefix, *arguments, cwd=folder, CUDA_VISIBLE_DEVICES="", **QUIET, **own, **environment)
+    return python(*prefix, *arguments, cwd=folder, **QUIET | own | {"CUDA_VISIBLE_DEVICES": ""} | environment)
 
 
 def train_all(folder, imports, program, configs):
@@ -110,7 +138,7 @@ def train_by_command(folder, command, config, **environment):
     stock = "-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])"
     for run, prefix in zip(runs, [stock, ("-m", "fastpref", "run")], strict=True):
         done = _launch(folder, prefix, command(str(run.file)), **environment)
-        (run.folder / "printed.txt").write_text(done.stderr, encoding="utf-8")
+        (run.folder / "printed.txt").write_text(done.stdout + done.stderr, encoding="utf-8")
     return runs
 
 
@@ -157,9 +185,12 @@ def _train(name, module, *arguments):
 
 
 if __name__ == "__main__":
+    gc.disable()
     exec(sys.argv[1])
     tiny(), importlib.import_module("fastpref.hf")  # what each fork would import
     gc.freeze()  # or each fork's collections would copy all that
+    gc.enable()
     for job in json.loads(sys.argv[2]):
         (process := multiprocessing.get_context("fork").Process(target=_train, args=job)).start()
         process.join()
+    os._exit(0)  # the libraries take seconds to unload

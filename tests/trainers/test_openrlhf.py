@@ -16,7 +16,7 @@ import fastpref.openrlhf
 from fastpref._tools.tiny import byte_tokenizer
 from fastpref.openrlhf._logs import SAVING
 from fastpref.openrlhf._patch import serve
-from tests.support.frameworks import COUNTS
+from tests.support.frameworks import COUNTS, LOCAL_RAY
 from tests.support.helpers import assert_gradient, assert_values, python
 from tests.support.models import COMMON, MIXED, V, tiny
 
@@ -250,11 +250,7 @@ def test_openrlhf_s_own_commands_log_the_same_under_zero_3(tmp_path):
 
 
 def test_fastpref_run_reaches_the_workers_of_a_local_ray():
-    local = {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }  # the second keeps it on loopback
-    done = python(*RUN, "-c", IN_A_WORKER, DS_ACCELERATOR="cpu", **local)
+    done = python(*RUN, "-c", IN_A_WORKER, DS_ACCELERATOR="cpu", **LOCAL_RAY)
     assert done.stdout.split()[-1] == "ActorOutput"
     assert "nothing was patched" not in done.stderr
 
