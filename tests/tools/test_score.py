@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import io
 import json
 import math
 import os
@@ -418,6 +419,25 @@ def test_evaluating_a_reward_model():
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_labels_that_look_alike_are_one_group_on_any_terminal(monkeypatch):
+    write([row | {"kind": ("\u00e9", "e\u0301")[i % 2]} for i, row in enumerate(ROWS)])
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert list(evaluate("--reference model --by kind", "model")["groups"]) == ["\u00e9"]
+
+
+@pytest.mark.slow
+@pytest.mark.launcher
+def test_two_processes_evaluate_as_one_does(tmp_path):
+    write(GROUPED)
+    store(tiny(vocab_size=258, max_position_embeddings=100), "policy")
+    alone = evaluate("--reference model --by kind")
+    line = "evaluate policy rows.jsonl --reference model --by kind --batch-tokens 60 --json both.json"
+    assert torchrun("-m", "fastpref", *line.split(), cwd=tmp_path).stdout.count("(all)") == 1
+    both = json.loads(Path("both.json").read_bytes())
+    assert both["margins"] == pytest.approx(alone["margins"], abs=1e-5)
+    assert both["kl_per_token"] == pytest.approx(alone["kl_per_token"])
+
+
 @pytest.mark.parametrize(("wins", "pairs", "interval"), [(81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611))])
 def test_wilson_s_interval(wins, pairs, interval):
     margins = torch.tensor([1.0] * wins + [-1.0] * (pairs - wins))
@@ -429,6 +449,9 @@ def test_what_cannot_be_evaluated(capsys):
         return refusal(capsys, flags, "evaluate model")
 
     assert "Name one with --reference" in refused("rows.jsonl")
+    assert "Name the model first" in refusal(capsys, "model", "evaluate rows.jsonl")
+    assert "./missing does not exist" in refused("rows.jsonl --reference ./missing")
+    assert "expected a number above 0" in refused("rows.jsonl --beta high")
     assert "has no column 'kind'" in refused("rows.jsonl --by kind")
     assert "is an input" in refused("rows.jsonl --reference model --json model/config.json")
     store(tiny(vocab_size=300), "wider")

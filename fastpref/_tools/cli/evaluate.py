@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import math
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -95,6 +96,7 @@ def _reference(args: argparse.Namespace, work: job.Job, model: Scorer) -> Scorer
 
 
 def _positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")

@@ -48,6 +48,8 @@ class Job:
 
     def __init__(self, args: argparse.Namespace, ranks: Ranks, outputs: list[Path]) -> None:
         self._args, self._ranks, self._outputs = args, ranks, [path for path in outputs if path.exists()]
+        if args.model.lower().endswith((".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz")):
+            raise ValueError(f"{args.model} is not a model. Name the model first, and then the data.")
         if inside := [
             path for path in outputs if os.path.isdir(args.data) and Path(args.data).resolve() in path.resolve().parents
         ]:
@@ -69,6 +71,8 @@ class Job:
 
     def open(self, name: str, **changes: Any) -> Scorer:
         args = self._args
+        if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):  # no name on the Hub
+            raise ValueError(f"{name} does not exist.")
         dtype = args.dtype and getattr(torch, args.dtype)
         scorer = Scorer(Source(name, args.tokenizer, args.config, dtype, args.trust_remote_code)._replace(**changes))
         folders = filter(None, [*scorer.names, scorer.tokenizer_name, args.config])

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import unicodedata
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ class Report(NamedTuple):
         """Of all the pairs, and of each group. If some values are not text, all are written as JSON, to stay apart."""
         members, is_text = defaultdict(list), all(isinstance(value, str) for value in self.groups)
         for index, value in enumerate(self.groups):
-            members[value if is_text else as_json(value)].append(index)
+            members[unicodedata.normalize("NFC", value) if is_text else as_json(value)].append(index)
         kl = self.kl
         parts = {key: Summary.of(self.margins[own], None if kl is None else kl[own]) for key, own in members.items()}
         return Summary.of(self.margins, kl), parts
@@ -104,5 +105,5 @@ class Report(NamedTuple):
 
 
 def _shown(label: str) -> str:
-    text = label if label.isprintable() and label.strip() else repr(label)
+    text = label if label.isprintable() and label and label == label.strip() else repr(label)
     return text if len(text) <= 40 else f"{text[:37]}..."
