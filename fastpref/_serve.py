@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -30,6 +31,8 @@ def serve_trainer(trainer: Any) -> None:
 
 
 def _patch(trainer: Any, **options: str) -> None:
+    if "unsloth" in sys.modules:
+        raise ValueError("Unsloth has replaced the models' forward passes")
     adapter = _adapter_of(type(trainer))
     if adapter.__name__ == _ADAPTERS["trl"] and adapter.is_better_patched_later(trainer):
         around(trainer.callback_handler, "on_train_begin", partial(_on_train_begin, trainer))

@@ -33,6 +33,8 @@ class Scorer:
                 self._sizes[model] = transform_of(ModelHandle.of(model)).vocab_size
             except ValueError as refusal:
                 self.decline(refusal)
+            except (TypeError, AttributeError, LookupError) as error:  # as MiniCPM-V, which takes them inside `data`
+                self.decline(f"its model cannot be called with token ids alone: {error}")
         return not self._has_declined
 
     def decline(self, reason: object) -> None:

@@ -6,15 +6,13 @@ In each, one method turns a model and a batch into log-probs or a divergence. Th
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fastpref._api.scores import logprobs_of, mean_logits_of, only
-from fastpref._autograd.inputs import Inputs
 from fastpref._common.types import DivergenceKind, TokenDivergence
+from fastpref._trainers.mean_logits import with_mean_logits
 from fastpref._trainers.seams import around
-from fastpref.hf._adapter import ModelHandle, Request, Targets, Teacher, compare, of_labels, run, score, teacher_of
+from fastpref.hf._adapter import ModelHandle, Request, Teacher, compare, of_labels, score, teacher_of
 from fastpref.trl._settings import kind_of, settings_of, stock_class
 
 _IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "mm_token_type_ids")
@@ -102,13 +100,8 @@ def _pair_scores(trainer: Any, replaced: object, model: Any, batch: Any) -> tupl
     )
     # Every position has a mean logit, even the last, but only those that are wanted are scored.
     request = _request(trainer, model, inputs, torch.where(labels == -100, ids, labels).roll(-1, 1), shifted=True)
-    wanted = torch.nn.functional.pad(answers | in_nll, (0, 1)).flatten().cpu().numpy()
-
-    def head(inputs: Inputs, targets: Targets) -> list[Tensor]:
-        keep = np.bincount(targets.owners, wanted[targets.slots], len(targets.firsts)) > 0
-        return [logprobs_of(only(inputs, keep)), means := mean_logits_of(inputs), torch.ones_like(means)]
-
-    (logprobs, means, present), aux_loss, _ = run(request, head)
+    wanted = torch.nn.functional.pad(answers | in_nll, (0, 1))
+    (logprobs, means, present), aux_loss, _ = with_mean_logits(request, wanted)
     logprobs, last = logprobs[:, :-1], -1 if is_orpo else None
     logps = logprobs.masked_fill(~answers, 0).sum(1)
     if is_orpo or trainer.loss_type in ("ipo", "simpo"):

@@ -14,10 +14,13 @@ import transformers
 import fastpref
 from fastpref._serve import serve_trainer
 from fastpref._tools.cli import main
+from fastpref._trainers.report import Saving
 from fastpref._trainers.seams import check_seam
+from fastpref._trainers.stand_ins import Scorer
 from tests.support import frameworks
 from tests.support.frameworks import COUNTS, PAIRS, TRAINER, assert_declined, assert_served, write_model, write_rows
 from tests.support.helpers import ROOT, python
+from tests.support.models import tiny
 from tests.support.trainers import build
 
 NOTHING = "fastpref: nothing was patched"
@@ -130,6 +133,20 @@ def test_what_cannot_be_served_says_why_once(tmp_path, capsys):
     first, second = re.findall("fastpref: (.*)", capsys.readouterr().err)
     assert first.startswith("DPOTrainer runs as stock: fastpref cannot reproduce the head")
     assert second.startswith("Trainer runs as stock: fastpref serves")
+
+
+def test_unsloth_s_models_run_as_stock(tmp_path, capsys, monkeypatch):
+    trainer = build("DPO", tmp_path)
+    monkeypatch.setitem(sys.modules, "unsloth", None)
+    serve_trainer(trainer)
+    assert "DPOTrainer runs as stock: Unsloth" in capsys.readouterr().err
+
+
+def test_a_model_that_takes_no_plain_ids_runs_as_stock(capsys):
+    model = tiny()
+    model.forward = lambda data, **others: None
+    assert not Scorer(Saving("Trainer", "auto"), "auto").serves(model)
+    assert "Trainer runs as stock: its model cannot be called with token ids alone" in capsys.readouterr().err
 
 
 def test_a_changed_seam_is_refused():

@@ -83,6 +83,8 @@ class _Trial:
     def __init__(self, handle: ModelHandle) -> None:
         self.handle, self.names = handle, {module: name for name, module in handle.core.named_modules()}
         configs = {id(x): name for module, name in self.names.items() if _is_config(x := vars(module).get("config"))}
+        for tower in ("vision_config", "audio_config"):  # ms-swift runs one on a blank input beside any text
+            configs.pop(id(getattr(handle.core.config, tower, None)), None)
         self.found = Findings(None, configured=list(configs.values()), reaches={})
         self.tree = PrefixTree.with_parents(text(handle, _LENGTHS.sum()), _LENGTHS, _PARENTS, _SHARED)
         self.ends = handle.core.get_input_embeddings(), handle.core.get_output_embeddings()  # each pass checks these
