@@ -61,4 +61,7 @@ def device(request):
 def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton")
+        from tests.support.interpreter import hasten
+
+        hasten()
     return request.param

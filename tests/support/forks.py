@@ -55,7 +55,8 @@ def two_ranks(script, *arguments, **environment):
                     os.kill(process, signal.SIGKILL)
                 replies.readline()
         printed = [log.read_text(encoding="utf-8") for log in logs]
-    assert (status, running) == (0, {}), "\n\n".join(text[-4000:] for text in printed)
+    ending = f"A rank ended with status {status}." if status else "Timed out."
+    assert (status, running) == (0, {}), "\n\n".join([ending, *(text[-4000:] for text in printed)])
     return "".join(printed)
 
 
@@ -95,3 +96,4 @@ def _run(words, environment, log):
 
 if __name__ == "__main__":
     _serve()
+    os._exit(0)  # the libraries take seconds to unload
