@@ -15,6 +15,10 @@ def test_ddp_and_fsdp2():
     run("data_parallel", "a_model_that_changes", "fsdp_casts_do_not_round_the_logprobs", "sharded_scorer")
 
 
+def test_what_fsdp2_cannot_gather():
+    run("a_head_s_adapter_as_a_unit_is_refused")
+
+
 def test_vocabulary_parallel_and_global_statistics():
     run("std_filter", "global_token_count", "vocabulary_parallel", TRITON_INTERPRET="1")
 

@@ -145,6 +145,15 @@ def vocabulary_parallel():
     assert max(sizes) == hidden.numel()
 
 
+def a_head_s_adapter_as_a_unit_is_refused():
+    """We read its weight and never call it, so nothing would gather that."""
+    model, ids = with_lora(tiny(), target_modules=["lm_head"]), torch.tensor([[5, 6, 7]])
+    for unit in (model.get_output_embeddings().lora_B["default"], model):
+        fully_shard(unit)
+    with pytest.raises(ValueError, match="FSDP units of their own"):
+        hf.model_logprobs(model, ids, ids)
+
+
 def std_filter():
     torch.manual_seed(0)
     shared, single = (fastpref.StdFilter(1, 0.5, 1, 3, distributed=distributed) for distributed in (True, False))
