@@ -1,4 +1,4 @@
-"""Two ranks that start at once, where `torchrun` spends twenty seconds on imports.
+"""Processes on the CPU that start at once, where a new interpreter spends ten seconds on imports.
 
 As a script, this imports the libraries, and then forks for each line of its input. It imports nothing of ours and runs
 no model, so each fork begins clean. Each rank has a server of its own, so that their hashes and addresses differ.
@@ -33,18 +33,28 @@ _SETTINGS = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREA
 _FIRST_ENVIRONMENT = dict(os.environ)
 
 
-def two_ranks(script, *arguments, **environment):
-    """Run a script in two processes on the CPU, with `torchrun`'s variables. Returns what both printed."""
+def forked(*arguments, check=True, cwd=ROOT, **environment):
+    """As `helpers.python`, for a test that is not about imports. Its `stdout` holds the error stream too."""
+    return _run_all(arguments, [environment], cwd, check)
+
+
+def two_ranks(*arguments, **environment):
+    """Run a script in two processes, with `torchrun`'s variables. Returns what both printed."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    servers, running, status = [_server(rank) for rank in "01"], {}, 0
+    return _run_all(arguments, [environment | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"], ROOT, True).stdout
+
+
+def _run_all(arguments, environments, cwd, check):
+    """One process for each environment. The first to fail ends the others."""
+    servers, running, status = [*map(_server, range(len(environments)))], {}, 0
     with tempfile.TemporaryDirectory() as folder:
-        logs = [Path(folder, rank) for rank in "01"]
+        logs = [Path(folder, str(server.pid)) for server in servers]
         try:
-            for server, log in zip(servers, logs, strict=True):
-                own = environment | {"RANK": log.name, "LOCAL_RANK": log.name}
-                server.stdin.write(json.dumps([[script, *arguments], own, log], default=str).encode() + b"\n")
+            for server, environment, log in zip(servers, environments, logs, strict=True):
+                job = [*map(str, arguments)], environment, str(cwd), str(log)
+                server.stdin.write(json.dumps(job).encode() + b"\n")
                 running[server.stdout] = int(server.stdout.readline())
             while running and status == 0 and (ended := select.select(running, [], [], 600)[0]):
                 status = int(ended[0].readline())
@@ -55,9 +65,10 @@ def two_ranks(script, *arguments, **environment):
                     os.kill(process, signal.SIGKILL)
                 replies.readline()
         printed = [log.read_text(encoding="utf-8") for log in logs]
-    ending = f"A rank ended with status {status}." if status else "Timed out."
-    assert (status, running) == (0, {}), "\n\n".join([ending, *(text[-4000:] for text in printed)])
-    return "".join(printed)
+    tails = "".join(f"\n\n{text[-4000:]}" for text in printed)
+    assert status or not running, f"Timed out.{tails}"
+    assert status == 0 or not check, f"Exit status {status}.{tails}"
+    return subprocess.CompletedProcess(arguments, status, "".join(printed))
 
 
 @functools.cache
@@ -84,14 +95,24 @@ def _serve():
         print(process.exitcode, file=replies, flush=True)
 
 
-def _run(words, environment, log):
+def _run(words, environment, cwd, log):
     with open(log, "wb") as printed:
         for stream in (1, 2):
             os.dup2(printed.fileno(), stream)
     del os.environ["TRITON_INTERPRET"]  # Triton's own functions have read it, and ours will if `environment` has it
     os.environ.update(environment)
-    sys.argv[:] = words
-    runpy.run_path(words[0], run_name="__main__")
+    os.chdir(cwd)
+    sys.path.insert(0, cwd)
+    match words:
+        case "-c", code, *arguments:
+            sys.argv[1:] = arguments
+            exec(code, {"__name__": "__main__"})
+        case "-m", module, *arguments:
+            sys.argv[1:] = arguments
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case script, *arguments:
+            sys.argv[1:] = arguments
+            runpy.run_path(script, run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ from fastpref._tools.score.journal import Journal
 from fastpref._tools.score.report import Summary
 from fastpref._tools.score.scorer import Scorer
 from fastpref._tools.tiny import byte_tokenizer
-from tests.support.helpers import ROOT, assert_values, python, torchrun
+from tests.support.forks import forked
+from tests.support.helpers import ROOT, assert_values, torchrun
 from tests.support.models import tiny, tiny_llava, with_lora
 
 ROWS = [
@@ -341,7 +342,7 @@ main(sys.argv[1:])
 
 @pytest.mark.slow
 def test_two_processes_finish_what_a_killed_one_began(model, tmp_path):
-    assert python("-c", KILLED_AFTER_ONE_BATCH, *LINE.split(), cwd=tmp_path, check=False).returncode == -signal.SIGKILL
+    assert forked("-c", KILLED_AFTER_ONE_BATCH, *LINE.split(), cwd=tmp_path, check=False).returncode == -signal.SIGKILL
     printed = torchrun("-m", "fastpref", *LINE.split(), cwd=tmp_path).stdout
     assert printed.count("Resuming: 2 of 8") == printed.count("Wrote 8 of 8") == 1
     assert_logps(hf.load_rows("out.jsonl"), model)

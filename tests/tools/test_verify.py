@@ -10,6 +10,7 @@ import torch
 from fastpref._autograd import schedule
 from fastpref._tools.cli import main
 from fastpref._tools.verify import cases
+from tests.support.forks import forked
 from tests.support.helpers import ROOT, python
 from tests.support.models import tiny
 
@@ -41,10 +42,11 @@ def test_a_planted_fault_fails_with_a_line_that_reproduces_it(tmp_path, file, ri
     assert source.count(right) == 1
     (copy / file).write_text(source.replace(right, wrong), encoding="utf-8")
     flags = "--backend={} --schedule={} --problem={}".format(*flags.split()).split()
-    done = python("-m", "fastpref", "verify", *flags, cwd=tmp_path, check=False)
+    launch = python if file == "kernels/scan.py" else forked  # once as users start it, which takes seconds
+    done = launch("-m", "fastpref", "verify", *flags, cwd=tmp_path, check=False)
     assert done.returncode == 1
     line = next(line for line in done.stdout.splitlines() if line.startswith("FAILED"))
-    again = python("-m", *shlex.split(line.split(": ")[1]), cwd=tmp_path, check=False)
+    again = launch("-m", *shlex.split(line.split(": ")[1]), cwd=tmp_path, check=False)
     assert again.returncode == 1
     assert f"{line}\n0 of 1 checks passed" in again.stdout
 
