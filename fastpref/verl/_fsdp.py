@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from types import MethodType
 from typing import Any
@@ -16,6 +16,7 @@ from fastpref.hf._adapter import ModelHandle, head_of, score_padded
 from fastpref.verl._functions import RELEASE, check_plain
 
 SETTINGS: dict[str, Any] = {}  # those of the last `patch`
+_SAVING = Saving("verl", pack=False)  # one for a worker's policy and reference, so that there is one line
 
 
 def serve_models(monkey_patch: Any) -> None:
@@ -32,19 +33,23 @@ def serve_engine(engines: Any) -> None:
 
     @wraps(stock)
     def forward_step(self: Any, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
-        saving = getattr(self.module, "_fastpref_saving", None)
-        if saving is None:
+        if not getattr(self.module, "_fastpref_served", False):
             return stock(self, micro_batch, loss_function, forward_only)
         reason = _needs_logits(self.module, micro_batch, engines.tu)
         engines.tu.assign_non_tensor(micro_batch := micro_batch.copy(), use_fused_kernels=reason is None)
-        if reason is not None and not saving.has_spoken:
-            saving.decline(reason)
-        with saving.counting():
+        if reason is not None:
+            _decline(reason)
+        with _SAVING.counting():
             loss, output = stock(self, micro_batch, loss_function, forward_only)
-        output["metrics"] = output["metrics"] | saving.take()
+        output["metrics"] = output["metrics"] | _SAVING.take()
         return loss, output
 
     engines.FSDPEngineWithLMHead.forward_step = forward_step
+
+
+@cache  # once for each reason
+def _decline(reason: str) -> None:
+    say_stock("verl", reason)
 
 
 def _has_seam(owner: Any, name: str, parameters: str) -> bool:
@@ -53,7 +58,7 @@ def _has_seam(owner: Any, name: str, parameters: str) -> bool:
     except ValueError as error:
         if "FASTPREF_RUN" not in os.environ:
             raise
-        say_stock("verl", error)
+        _decline(str(error))
         return False
     return True
 
@@ -69,11 +74,11 @@ def _attach(
         head_of(ModelHandle.of(model))
     except ValueError as error:
         if not use_fused_kernels:
-            return say_stock("verl", error)
+            return _decline(str(error))
         model.register_forward_pre_hook(_check_head)  # LoRA is added later
         return stock(model, use_fused_kernels, fused_kernels_backend)
     model.forward = MethodType(wraps(type(model).forward)(_forward_of(type(model).forward)), model)
-    model._fastpref_saving = Saving("verl", SETTINGS["pack"])
+    model._fastpref_served = True
     return None
 
 
@@ -95,12 +100,12 @@ def _forward_of(own_forward: Callable[..., Any]) -> Callable[..., Any]:
         if "attention_mask" in inputs:
             labels = labels.masked_fill(inputs["attention_mask"] == 0, -100)
         options: dict[str, Any] = SETTINGS | {"temperature": temperature}
-        pack = options.pop("pack")
+        pack = _SAVING.pack = options.pop("pack")
         if pack and import_module("verl.utils.ulysses").get_ulysses_sequence_parallel_world_size() > 1:
             if pack is True:
                 raise ValueError("pack=True needs whole rows, and Ulysses splits them. Use pack='auto' or False.")
-            pack = self._fastpref_saving.pack = False
-            self._fastpref_saving.unpacked_for = "Ulysses splits the rows"
+            pack = _SAVING.pack = False
+            _SAVING.unpacked_for = "Ulysses splits the rows"
         handle = ModelHandle(self, own := MethodType(own_forward, self), own)
         logprobs, entropy, *_ = score_padded(handle, inputs | options, labels, pack=pack, **how).values
         if entropy.requires_grad:  # verl does not say whether it has an entropy bonus, so the first backward tells us

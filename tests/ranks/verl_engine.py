@@ -10,25 +10,16 @@ import torch
 import torch.distributed as dist
 from tensordict import TensorDict
 from torch.distributed.fsdp import FullyShardedDataParallel
-from verl.plugin.platform import platform_cuda, set_platform
+from verl.plugin.platform import set_platform
 
 import fastpref
 import fastpref.verl
 from fastpref._tools.tiny import byte_tokenizer
 from tests.support.helpers import assert_gradient, assert_values, problem
 from tests.support.models import tiny
+from tests.support.verl_on_a_cpu import Processor
 
 PROMPT, RESPONSE = 40, 6
-
-
-class Processor(platform_cuda.PlatformCUDA):
-    """verl has no platform for a CPU. Its modules read this one when they are imported."""
-
-    device_name = "cpu"
-    device_module = torch.cpu
-
-    def current_device(self):
-        return "cpu"
 
 
 def on_a_cpu(self, module, start=FullyShardedDataParallel.__init__, **options):

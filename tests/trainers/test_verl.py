@@ -1,6 +1,7 @@
 """The verl plug-in against verl's own code. `.ci/run verl` makes an environment for these tests."""
 
 import contextlib
+import json
 import sys
 import types
 
@@ -9,6 +10,8 @@ import torch
 
 import fastpref.verl
 from fastpref._tools.verify.cases import schedules_run
+from tests.support import frameworks
+from tests.support.frameworks import COUNTS, PAIRS, write_model, write_rows
 from tests.support.helpers import ROOT, assert_gradient, assert_values, problem, python, torchrun
 from tests.support.models import IDS, own_logprobs, tiny, with_lora
 
@@ -175,3 +178,62 @@ def test_verl_cannot_hide_a_plug_in_that_fails():
 def test_inside_verl_s_engines_with_two_processes(tmp_path):
     done = torchrun(ROOT / "tests" / "ranks" / "verl_engine.py", tmp_path, FASTPREF_VERL="1")
     assert done.stdout.count("passed") == 2
+
+
+def grpo_config(folder):
+    """Nothing here is for fastpref's sake. It is verl's default but for the sizes, and for what needs a GPU."""
+    rows = [{"prompt": [{"role": "user", "content": row["prompt"]}], "data_source": "sums"} for row in PAIRS]
+    data = write_rows(folder / "rows.jsonl", [row | {"reward_model": {"ground_truth": ""}} for row in rows])
+    engine = {"strategy": "fsdp2", "use_torch_compile": False}
+    engine["fsdp_config"] = {"mixed_precision": {"param_dtype": "fp32"}, "use_torch_compile": False}
+    engine["fsdp_config"] |= {"model_dtype": "fp32", "strategy": "fsdp2"}
+    scoring = {"log_prob_micro_batch_size_per_gpu": 4}
+    actor = {"ppo_mini_batch_size": 4, "ppo_micro_batch_size_per_gpu": 4, "use_kl_loss": True, "entropy_coeff": 0.1}
+    rollout = {"name": "vllm", "n": 4, "agent": {"num_workers": 1}}
+    sizes = {"train_batch_size": 4, "max_prompt_length": 64, "max_response_length": 8, "dataloader_num_workers": 0}
+    steps = {"total_training_steps": 3, "n_gpus_per_node": 2, "val_before_train": False, "logger": ["file"]}
+    cluster = {"address": "local", "num_cpus": 12, "num_gpus": 2, "object_store_memory": 2**27}
+    return {
+        "defaults": ["ppo_trainer", "_self_"],
+        "algorithm": {"adv_estimator": "grpo"},
+        "data": sizes | {"train_files": data, "val_files": data, "shuffle": False},
+        "actor_rollout_ref": {
+            "model": {"path": write_model(folder / "model"), "override_config": {"attn_implementation": "sdpa"}},
+            "actor": actor | engine | {"optim": {"lr": 1e-3}},
+            "ref": scoring | engine,
+            "rollout": scoring | rollout | {"temperature": 0.7},
+        },
+        "reward": {
+            "num_workers": 1,
+            "custom_reward_function": {"path": str(ROOT / "tests/support/verl_on_a_cpu.py"), "name": "reward"},
+        },
+        "trainer": steps,
+        "transfer_queue": {"backend": {"SimpleStorage": {"num_data_storage_units": 1}}},
+        "ray_kwargs": {"ray_init": cluster | {"include_dashboard": False}},
+    }
+
+
+@pytest.mark.launcher
+def test_its_command_with_two_workers_of_a_local_ray(tmp_path):
+    def command(file):
+        logs = f"+ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH={file}.jsonl"
+        return [sys.executable, "-m", "verl.trainer.main_ppo", "-cd", file.removesuffix("run.yaml"), "-cn", "run", logs]
+
+    stand_ins = {"VERL_USE_EXTERNAL_MODULES": "tests.support.verl_on_a_cpu", "VERL_ENGINE_DEVICE": "cuda"}
+    stand_ins["CUDA_VISIBLE_DEVICES"] = "98,99"  # for Ray to hand out
+    runs = frameworks.train_by_command(tmp_path, command, grpo_config(tmp_path), **stand_ins, **frameworks.LOCAL_RAY)
+    stock, ours = (
+        [json.loads(line)["data"] for line in (run.folder / "run.yaml.jsonl").read_bytes().splitlines()] for run in runs
+    )
+    assert runs[0].lines == []
+    (line,) = runs[1].lines
+    assert "and shares prefixes" in line
+    # verl has removed the padding itself, so all of this saving is from sharing.
+    assert [step.pop(f"actor/{COUNTS[0]}") < 0.8 * step.pop(f"actor/{COUNTS[1]}") for step in ours] == [True] * 3
+    for own, true in zip(ours, stock, strict=True):
+        steady = [
+            name for name in true if name.startswith(("actor/", "critic/", "rollout_corr/")) and "perf" not in name
+        ]
+        assert own.keys() == true.keys()
+        assert true["actor/grad_norm"] > 0
+        assert {x: own[x] for x in steady} == pytest.approx({x: true[x] for x in steady}, rel=1e-3, abs=1e-5)
