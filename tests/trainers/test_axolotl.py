@@ -1,9 +1,12 @@
 """Axolotl under `fastpref run` and with our plug-in, against itself. `.ci/run axolotl` makes its environment."""
 
+import os
+
 import pytest
 
 from tests.support import frameworks
 from tests.support.frameworks import PAIRS, TRAINING, assert_declined, assert_served, write_model, write_rows
+from tests.support.helpers import ROOT
 
 pytest.importorskip("axolotl")
 pytestmark = pytest.mark.slow
@@ -27,6 +30,25 @@ SERVED = {
     | data("questions", "bradley_terry.chat_template"),
 }
 DECLINED = {"sft": data("pairs", {"field_instruction": "prompt", "field_output": "chosen", "format": "{instruction}"})}
+OPTIONS = {  # what people's files set
+    "neftune_no_pack": DPO | LORA | {"neftune_noise_alpha": 5.0, "lora_dropout": 0.1},
+    "smoothed": DPO | {"dpo_label_smoothing": 0.1, "gradient_checkpointing": True, "save_steps": 1},
+    "resumed": DPO | {"resume_from_checkpoint": "smoothed/stock/out/checkpoint-1"},
+    "mixed": DPO
+    | LORA
+    | {"dpo_loss_type": ["sigmoid", "sft"], "dpo_loss_weights": [1.0, 0.2], "dpo_padding_free": True},
+    "precomputed": DPO | {"precompute_ref_log_probs": True, "pad_to_sequence_len": True},
+    "ipo": DPO | LORA | {"rl": "ipo", "lora_modules_to_save": ["lm_head", "embed_tokens"], "peft_use_dora": True},
+    "simpo_no_pack": DPO | {"rl": "simpo", "simpo_gamma": 0.5, "cpo_alpha": 1.0},
+    "liger": DPO | {"plugins": ["axolotl.integrations.liger.LigerPlugin"], "liger_fused_linear_cross_entropy": True},
+    "reward_lora": SERVED["reward"] | LORA | {"center_rewards_coefficient": 0.1, "pad_to_sequence_len": True},
+    "weighted": DPO | {"dpo_use_weighting": True},
+}
+NO_PEERS = """
+from fastpref._startup.sitecustomize import when_imported
+
+when_imported("torch.cuda", lambda cuda: setattr(cuda, "can_device_access_peer", lambda device, peer: True))
+"""
 
 
 def common(folder):
@@ -44,13 +66,25 @@ def common(folder):
     )
 
 
+def train_all(folder, changes):
+    base = common(folder)
+    imports = "import axolotl.train, axolotl.cli.config, axolotl.common.datasets"
+    configs = {name: base | own for name, own in changes.items()}
+    return frameworks.train_all(folder, imports, lambda name: ["axolotl.cli.train"], configs)
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    base = common(folder := tmp_path_factory.mktemp("axolotl"))
-    configs = {name: base | changes for name, changes in (SERVED | DECLINED).items()}
-    configs["plugin"] = base | DPO | {"plugins": ["fastpref.axolotl.Plugin"]}
-    imports = "import axolotl.train, axolotl.cli.config, axolotl.common.datasets"
-    return frameworks.train_all(folder, imports, lambda name: ["axolotl.cli.train"], configs)
+    plugged = {"plugin": DPO | {"plugins": ["fastpref.axolotl.Plugin"]}}
+    return train_all(tmp_path_factory.mktemp("axolotl"), SERVED | DECLINED | plugged)
+
+
+@pytest.fixture(scope="module")
+def option_runs(tmp_path_factory):
+    plugged = {
+        f"plugin_{name}": SERVED[name] | {"plugins": ["fastpref.axolotl.Plugin"]} for name in ("kto", "grpo", "reward")
+    }
+    return train_all(tmp_path_factory.mktemp("options"), OPTIONS | plugged)
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -68,7 +102,29 @@ def test_another_trainer_runs_as_stock(runs):
 
 
 @pytest.mark.launcher
-def test_its_command(tmp_path):
-    """In one process: with two, Axolotl itself asks CUDA about peer access."""
-    launch, config = ("--launcher", "python"), common(tmp_path) | DPO | LORA
-    assert_served(*frameworks.train_by_command(tmp_path, lambda file: ["axolotl", "train", file, *launch], config))
+@pytest.mark.parametrize("name", OPTIONS)
+def test_other_options_log_the_same(option_runs, name):
+    if name == "weighted":
+        assert_declined(*option_runs[name], "use_weighting")
+    else:
+        assert_served(*option_runs[name], packed="no_pack" not in name)
+
+
+@pytest.mark.launcher
+@pytest.mark.parametrize("name", ["kto", "grpo", "reward"])
+def test_the_plug_in_serves_the_other_stages(runs, option_runs, name):
+    assert_served(runs[name][0], option_runs[f"plugin_{name}"][0])
+
+
+@pytest.mark.launcher
+def test_its_command_in_two_processes(tmp_path):
+    """With two, Axolotl asks CUDA whether their devices are peers, whatever its settings say."""
+    (tmp_path / "sitecustomize.py").write_text(NO_PEERS, encoding="utf-8")
+    launch = "--launcher torchrun -- --nproc_per_node=2 --standalone --local-addr=127.0.0.1"
+    config = common(tmp_path) | DPO | LORA | {"ddp_backend": "gloo", "max_memory": {"cpu": "1GiB"}}  # or it picks a GPU
+    own = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)]), "ACCELERATE_USE_CPU": "1"}
+    runs = frameworks.train_by_command(
+        tmp_path, lambda file: ["axolotl", "train", file, *launch.split()], config, **own
+    )
+    assert_served(*runs)
+    assert runs[0].logs[-1]["epoch"] == 1  # one process would have seen 12 of the 20 rows
