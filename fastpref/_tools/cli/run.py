@@ -28,7 +28,9 @@ def run(args: argparse.Namespace) -> int:
         raise OSError("this needs Linux or macOS. Elsewhere, call fastpref.trl.patch in your script")
     if (program := shutil.which(command[0])) is None:
         exists = os.sep in command[0] and os.path.exists(command[0])
-        print(f"fastpref run: {command[0]}: {'cannot be executed' if exists else 'command not found'}", file=sys.stderr)
+        problem = "cannot be executed" if exists else "command not found"
+        hint = f". Write `fastpref run python {command[0]}`." if command[0].endswith(".py") else ""
+        print(f"fastpref run: {command[0]}: {problem}{hint}", file=sys.stderr)
         return 126 if exists else 127  # as in a shell
     mark = _watched_mark()
     path = [str(Path(sitecustomize.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
