@@ -38,12 +38,12 @@ def forked(*arguments, check=True, cwd=ROOT, **environment):
     return _run_all(arguments, [environment], cwd, check)
 
 
-def two_ranks(*arguments, **environment):
-    """Run a script in two processes, with `torchrun`'s variables. Returns what both printed."""
+def two_ranks(*arguments, cwd=ROOT, **environment):
+    """Run a program in two processes, with `torchrun`'s variables. Returns what both printed."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    return _run_all(arguments, [environment | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"], ROOT, True).stdout
+    environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "test"}
+    return _run_all(arguments, [environment | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"], cwd, True).stdout
 
 
 def _run_all(arguments, environments, cwd, check):

@@ -23,7 +23,7 @@ from fastpref._tools.score.journal import Journal
 from fastpref._tools.score.report import Summary
 from fastpref._tools.score.scorer import Scorer
 from fastpref._tools.tiny import byte_tokenizer
-from tests.support.forks import forked
+from tests.support.forks import forked, two_ranks
 from tests.support.helpers import ROOT, assert_values, torchrun
 from tests.support.models import tiny, tiny_llava, with_lora
 
@@ -433,7 +433,7 @@ def test_two_processes_evaluate_as_one_does(tmp_path):
     store(tiny(vocab_size=258, max_position_embeddings=100), "policy")
     alone = evaluate("--reference model --by kind")
     line = "evaluate policy rows.jsonl --reference model --by kind --batch-tokens 60 --json both.json"
-    assert torchrun("-m", "fastpref", *line.split(), cwd=tmp_path).stdout.count("(all)") == 1
+    assert two_ranks("-m", "fastpref", *line.split(), cwd=tmp_path).count("(all)") == 1
     both = json.loads(Path("both.json").read_bytes())
     assert both["margins"] == pytest.approx(alone["margins"], abs=1e-5)
     assert both["kl_per_token"] == pytest.approx(alone["kl_per_token"])
