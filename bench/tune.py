@@ -61,7 +61,7 @@ def time_tiles(
         buffer = out.new_empty(store_bytes(tokens, vocab_size, dtype), dtype=torch.uint8)
         store = Store(*planes(as_store(buffer, tokens, vocab_size, dtype), dtype, "reverse_kl"))
         ref = operands._replace(hidden=hidden.clone(), weight=weight.clone())
-        run = partial(scan_both, operands, ref, empty_sums(state), store, kind="reverse_kl")
+        run = partial(scan_both, operands, ref, empty_sums(state), store, kind="reverse_kl", exact=False)
     for tile in {"small": FLOAT32, "both": BOTH}.get(kind, narrow):
         call = partial(run, tile)
         try:

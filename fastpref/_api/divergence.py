@@ -113,16 +113,18 @@ def divergence_loss_of(
     if inputs.shard is not None and torch.compiler.is_compiling():
         return torch.compiler.disable(divergence_loss_of)(inputs, loss_fn, units, try_tokens=try_tokens)
     evaluate, (inputs, hint) = checked_loss(loss_fn, _named), locate_units(inputs, units)
-    zero, is_divided = None, choose(inputs, entropy_grad=False, units=BY_TOKEN).schedule not in ("score", "cached")
+    zero, found = None, None
+    is_divided = choose(inputs, entropy_grad=False, units=BY_TOKEN).schedule not in ("score", "cached")
     if is_divided and inputs.positions is not None:
         blank = inputs.hidden.new_zeros((4, len(inputs.labels)), dtype=wide(inputs.hidden.dtype)).unbind()
-        if found := survey(evaluate, blank, inputs.shape):
-            inputs = inputs.preparing(found.reads)
-            if try_tokens:
-                hint = BY_TOKEN if found.is_linear else hint._replace(may_split=found.by_token)
+        found = survey(evaluate, blank, inputs.shape)
+    if found:
+        inputs = inputs.preparing(found.reads)
+        if try_tokens:
+            hint = BY_TOKEN if found.is_linear else hint._replace(may_split=found.by_token)
     plan = choose(inputs, entropy_grad=False, units=hint)
     if plan.schedule == "single_pass":
-        flat, zero = single_pass(inputs, plan.groups, evaluate, check=True)
+        flat, zero = single_pass(inputs, plan.groups, evaluate, check=not (found and found.by_token))
     else:
         flat = list(run.over_two_heads(inputs, plan.schedule))
     values = [each.view(inputs.shape) for each in flat]

@@ -69,7 +69,7 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes
 
 def _multiply_widened(out: Tensor, a: Tensor, b: Tensor, *, add: bool, scratch_bytes: int) -> None:
     dtype = wide(out.dtype)
-    width = min(max(scratch_bytes // (2 * dtype.itemsize * _SLAB), _SLAB), 8 * _SLAB)
+    width = min(max(scratch_bytes // (2 * 4 * _SLAB), _SLAB), 8 * _SLAB) * 4 // dtype.itemsize
     for rows in cut(out.shape[0], _SLAB):
         for columns in cut(out.shape[1], width):
             block = out[rows, columns]

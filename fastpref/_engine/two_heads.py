@@ -22,7 +22,7 @@ from fastpref._engine.head import COLUMN_STEP, Head
 from fastpref._engine.matmuls import difference_dtype, wide
 from fastpref._engine.rows import Rows, upload
 from fastpref._engine.softmax_state import SoftmaxState
-from fastpref._engine.two_head_store import as_one_head, as_store, step_bytes, steps_of, store_bytes
+from fastpref._engine.two_head_store import as_one_head, as_store, step_bytes, steps_of, store_bytes, stored_columns
 from fastpref._engine.workspace import ROW_STEP, Workspace, chunk_width, cut, cut_fewest, row_blocks
 
 _LEAST_SCRATCH = 384 * 1024  # bytes; a step takes this much even if its share is less, or its blocks would be tiny
@@ -87,6 +87,8 @@ class TwoHeadPass(NamedTuple):
         used = cpu_workspace(0, width, dtype, room) if rows.hidden.is_cpu else room
         blocks = cut_fewest(rows.n, max(group_height(width, dtype, used), 16))
         columns, states = group_width(blocks[0].stop, vocab_size, dtype, room), []
+        if columns < vocab_size:  # a second scan needs room too
+            columns = stored_columns(blocks[0].stop, vocab_size, dtype, self.workspace)
         buffer = rows.hidden.new_empty(store_bytes(blocks[0].stop, columns, dtype), dtype=torch.uint8)
         for block in blocks:
             part = rows.part(block)

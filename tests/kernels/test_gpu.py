@@ -11,6 +11,7 @@ from fastpref import reference
 from fastpref._tools.bench import jobs
 from fastpref._tools.bench.work import HEADS, Work, make_batch
 from fastpref._tools.verify import cases
+from fastpref._tools.verify.accuracy import compare_divergences
 from tests.support.helpers import assert_gradient, assert_passed, assert_values, problem
 
 pytestmark = pytest.mark.gpu
@@ -73,6 +74,21 @@ def test_gradients_at_real_sizes(work):
 @pytest.mark.parametrize("name", cases.GPU_PROBLEMS)
 def test_many_tiles(name, schedule, dtype):
     assert_passed(cases.check(cases.GPU_PROBLEMS[name], schedule, "triton", dtype, CUDA))
+
+
+@pytest.mark.parametrize("kind", ["reverse_kl", "jsd"])
+@pytest.mark.parametrize("dtype", cases.DTYPES.values())
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_two_heads_that_nearly_agree(backend, kind, dtype):
+    """At a KL of 1e-4, where the way that the tensor cores round would show."""
+    hidden, weight, labels = problem(256, depth=576, vocabulary=4096, dtype=dtype, device=CUDA)
+    ref = fastpref.ReferenceHead((hidden + 0.005 * torch.randn_like(hidden)).detach(), weight.detach())
+    wide = [each.detach().double().requires_grad_() for each in (hidden, weight)]
+    found = fastpref.token_divergence(hidden, weight, labels, ref, kind=kind, backend=backend).divergence
+    true = reference.token_divergence(*wide, labels, ref, kind=kind).divergence
+    assert_passed([compare_divergences(kind, found, true, dtype)])
+    (256 * (found + true).sum()).backward()
+    assert_gradient(hidden.grad, wide[0].grad), assert_gradient(weight.grad, wide[1].grad)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +172,18 @@ def test_the_waits_of_ids_and_of_any_loss(workspace_mib, frozen):
     ):
         assert waits(call) <= most
         assert waits(lambda loss=call(): loss.backward(retain_graph=True)) <= 1  # noqa: B008
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_distillation_waits_twice_however_many_groups_it_takes(frozen):
+    hidden, weight, labels = problem(8, 64, vocabulary=4096, dtype=torch.bfloat16, device=CUDA, ignored=0.3)
+    inputs = hidden, weight.requires_grad_(not frozen), labels, fastpref.ReferenceHead(hidden * 0.9, weight)
+
+    def call():
+        return fastpref.linear_divergence_loss(*inputs, lambda t: t.divergence.mean(), workspace_mib=2).loss
+
+    assert waits(call) == 2
+    assert waits(lambda loss=call(): loss.backward(retain_graph=True)) <= 1  # noqa: B008
 
 
 def test_200_token_counts_compile_a_bounded_number_of_kernels(monkeypatch):

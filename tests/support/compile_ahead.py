@@ -48,6 +48,12 @@ SAMPLE = [
     Case("float16", True, OPTIONS, ("store", "recompute")),
     Case("float32", True, (), ("score", "jsd")),
 ]
+BRIEF = [  # still every kernel and tile
+    Case("bfloat16", True, (), ("score", "top", "reverse_kl")),
+    Case("bfloat16", False, ("bias", "ragged"), ("store",)),
+    Case("float16", True, OPTIONS, ("store", "recompute", "small")),
+    Case("float32", True, (), ("jsd",)),
+]
 
 
 def launch(case):
@@ -140,5 +146,5 @@ if __name__ == "__main__":
     parser.add_argument("chip", choices=TARGETS)
     parser.add_argument("--all", action="store_true", help="take every combination, which needs some minutes")
     args = parser.parse_args()
-    for variant in compile_for(args.chip, EVERY_CASE if args.all else SAMPLE):
+    for variant in compile_for(args.chip, EVERY_CASE if args.all else SAMPLE if args.chip == "sm_90" else BRIEF):
         print(json.dumps(variant), flush=True)

@@ -18,8 +18,10 @@ QUICK = ["verify", "--backend=torch", "--problem=plain", "--dtype=float32"]
 
 
 @pytest.mark.slow
-def test_everything_passes_by_default(tmp_path, device):
-    printed = python("-m", "fastpref", "verify", "--json", tmp_path / "report.json").stdout
+def test_everything_passes_by_default(tmp_path, capsys, device):
+    pytest.importorskip("tests.support.interpreter").hasten()
+    assert main(["verify", "--json", str(tmp_path / "report.json")]) == 0
+    printed = capsys.readouterr().out
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     assert ("interpreter" in printed) == (device == "cpu")
     assert f"{len(results)} of {len(results)} checks passed" in printed
