@@ -115,7 +115,7 @@ def test_another_stage_runs_as_stock(runs):
 
 
 @pytest.mark.launcher
-@pytest.mark.parametrize("name", ["dpo_lora", "rm"])
+@pytest.mark.parametrize("name", ["dpo_lora", "rm_lora"])
 def test_its_command_in_two_processes(tmp_path, name):
     config = common(tmp_path) | SERVED[name] | {"ddp_backend": "gloo"}
     two = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}
