@@ -125,6 +125,10 @@ def _tokenizer_among(names: Sequence[str | None]) -> str:
     for name in filter(None, names):
         if any(find(name, file) for file in ("tokenizer_config.json", "tokenizer.json", "vocab.json")):
             return name
+    if not Path(str(names[0])).exists():
+        raise ValueError(
+            f"{names[0]} is no folder, and the Hub gave no tokenizer for it. Check it, or add --tokenizer."
+        )
     raise ValueError(f"{names[0]} holds no tokenizer. Name one with --tokenizer.")
 
 
