@@ -101,6 +101,7 @@ def divergence_of(inputs: Inputs) -> TokenDivergence:
     """`token_divergence` of prepared inputs."""
     if inputs.shard is not None and torch.compiler.is_compiling():
         return torch.compiler.disable(divergence_of)(inputs)
+    # On a split head, log-probs that got a gradient unprepared would take both heads' logits again.
     inputs = locate(inputs if inputs.shard is None else inputs.preparing((True, False, True)))
     values = run.over_two_heads(inputs, choose(inputs, entropy_grad=False).schedule)
     return _named(*(each.view(inputs.shape) for each in values))

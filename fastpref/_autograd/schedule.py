@@ -64,11 +64,12 @@ def _for_two_heads(inputs: Inputs, ref: Reference, units: Units | None, *, froze
     room, fits = as_one_head(workspace, dtype), stored_columns(n, width, dtype, workspace) >= width
     if frozen and jacobians <= 1 and not fits:
         return Plan("frozen_head")
-    least, groups = least_share(ref.comparison.kind, jacobians - 1 if frozen else 2), None
+    # Groups that overflow must still cost less than the Jacobians would, or than scanning everything again.
+    least, groups = least_share(ref.comparison.kind, max(jacobians - 1, 0) if frozen else 2), None
     if units is not None and units.may_split and not fits:
         groups = _groups(inputs, units, room, frozen=frozen, least=1)
         units = BY_TOKEN
-    if groups := groups or _groups(inputs, units, room, frozen=frozen, least=min(least, 1)):
+    if groups := groups or _groups(inputs, units, room, frozen=frozen, least=least):
         return Plan("single_pass", groups)
     return Plan("frozen_head" if frozen and not fits else "cached")
 

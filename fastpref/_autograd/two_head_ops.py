@@ -1,4 +1,4 @@
-"""The operator of the score, frozen_head and cached schedules for two heads. `ops` explains `positions`."""
+"""The operators of the score, frozen_head and cached schedules for two heads. `ops` explains `positions`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -105,7 +105,7 @@ def enter(
 
 def _matmul_estimate(job: jobs.Job, work: Work, batch: Batch) -> float:
     """Seconds that the job would spend in PyTorch's matmuls, from an uncompiled run on the first rows of the head."""
-    columns = -(-work.vocab_size // _TRIAL_SHARE)
+    columns = max(-(-work.vocab_size // _TRIAL_SHARE), work.ids)
     with torch.compiler.set_stance("force_eager"):
         call = partial(jobs.run, job, batch.narrowed(columns))
         if (seconds := measure.matmul_seconds(call)) < 0.3:  # a first call's set-up could be most of so short a time
