@@ -16,7 +16,7 @@ from tests.support.helpers import ROOT, python
 CPU = torch.device("cpu")
 USE = """
 import torch, fastpref
-inputs = torch.randn(64, 512), torch.randn(32_768, 512) / 9, torch.arange(64)
+inputs = torch.randn(64, 512), torch.randn({size}, 512) / 9, torch.arange(64)
 for backend in {backends}:
     found = fastpref.token_logprobs(*inputs, backend=backend)
     torch.testing.assert_close(found, fastpref.reference.token_logprobs(*inputs))
@@ -44,7 +44,7 @@ def test_the_kernels_refuse_what_they_cannot_do(device, dtype, reason):
 @pytest.mark.slow
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "need a C++ compiler"), ("false", "not compile")])
 def test_with_no_compiler_auto_says_so_once_and_cpu_raises(tmp_path, compiler, cause):
-    script = USE.format(backends=["auto", "auto", "cpu"])
+    script = USE.format(backends=["auto", "auto", "cpu"], size=32_768)
     done = python("-W", "always", "-c", script, check=False, CXX=compiler, TORCH_EXTENSIONS_DIR=str(tmp_path))
     assert done.stdout.count("right") == 2
     assert done.stderr.count("slower PyTorch backend") == 1
@@ -56,12 +56,12 @@ def test_ranks_that_start_together_after_a_killed_build_build_once(tmp_path):
     site, cache = tmp_path / "a site with $paces", tmp_path / "cache"
     shutil.copytree(ROOT / "fastpref", site / "fastpref", ignore=shutil.ignore_patterns("__pycache__"))
     installed, compiler = sorted(site.rglob("*")), tmp_path / "compiler"
-    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX") or "c++"} "$@" -O0\n')  # in a third of the time
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX") or "c++"} "$@" -O0\n')  # to be quick
     compiler.chmod(0o755)
 
     def start():
         environment = os.environ | {"TORCH_EXTENSIONS_DIR": str(cache), "PYTHONPATH": str(site), "CXX": str(compiler)}
-        command = [sys.executable, "-B", "-c", USE.format(backends=["cpu"])]
+        command = [sys.executable, "-B", "-c", USE.format(backends=["cpu"], size=64)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=tmp_path, env=environment, process_group=0, **pipes)
 
