@@ -19,6 +19,7 @@ def data(name, kind):
 
 
 DPO = {"rl": "dpo"} | data("pairs", {"field_prompt": "prompt"})
+PLUGIN = {"plugins": ["fastpref.axolotl.Plugin"]}
 SAMPLING = {"num_generations": 2, "max_completion_length": 6, "temperature": 0.7, "beta": 0.1, "use_vllm": False}
 SERVED = {
     "dpo": DPO,
@@ -75,16 +76,12 @@ def train_all(folder, changes):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    plugged = {"plugin": DPO | {"plugins": ["fastpref.axolotl.Plugin"]}}
-    return train_all(tmp_path_factory.mktemp("axolotl"), SERVED | DECLINED | plugged)
+    return train_all(tmp_path_factory.mktemp("axolotl"), SERVED | DECLINED | {"plugin": DPO | PLUGIN})
 
 
 @pytest.fixture(scope="module")
 def option_runs(tmp_path_factory):
-    plugged = {
-        f"plugin_{name}": SERVED[name] | {"plugins": ["fastpref.axolotl.Plugin"]} for name in ("kto", "grpo", "reward")
-    }
-    return train_all(tmp_path_factory.mktemp("options"), OPTIONS | plugged)
+    return train_all(tmp_path_factory.mktemp("options"), OPTIONS)
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -111,9 +108,11 @@ def test_other_options_log_the_same(option_runs, name):
 
 
 @pytest.mark.launcher
-@pytest.mark.parametrize("name", ["kto", "grpo", "reward"])
-def test_the_plug_in_serves_the_other_stages(runs, option_runs, name):
-    assert_served(runs[name][0], option_runs[f"plugin_{name}"][0])
+def test_the_plug_in_serves_the_other_stages(tmp_path):
+    stages = {name: SERVED[name] for name in ("kto", "grpo", "reward")}
+    runs = train_all(tmp_path, stages | {f"plugged_{name}": own | PLUGIN for name, own in stages.items()})
+    for name in stages:
+        assert_served(runs[name][0], runs[f"plugged_{name}"][0])
 
 
 @pytest.mark.launcher
